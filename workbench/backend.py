@@ -1,0 +1,290 @@
+"""A kit for Triton Python backends: write one function from arrays to arrays.
+
+    import triton_kit as kit
+
+    def double(x):
+        return x * 2
+
+    TritonPythonModel = kit.model(double)
+
+`Repository.add` copies this file beside the model as `triton_kit.py`. It imports only numpy, so the model runs on a
+stock server.
+"""
+
+from __future__ import annotations
+
+import inspect
+import json
+import sys
+import traceback
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Arrays = dict[str, np.ndarray]
+
+
+class InvalidArgument(ValueError):
+    """The request is at fault. The client gets INVALID_ARG and this message."""
+
+
+def _dtype(data_type: str) -> np.dtype:
+    name = data_type.removeprefix("TYPE_").lower()
+    return np.dtype({"string": "O", "bf16": "float32"}.get(name) or name.replace("fp", "float"))
+
+
+def _each(function: Callable[[Any], Any], array: np.ndarray) -> np.ndarray:
+    return np.fromiter(map(function, array.flat), object, array.size).reshape(array.shape)
+
+
+class Input:
+    """One input of a request."""
+
+    def __init__(self, name: str, array: np.ndarray) -> None:
+        self.name, self.shape, self._array = name, array.shape, array
+
+    @property
+    def datatype(self) -> str:
+        return "BYTES" if self._array.dtype == object else self._array.dtype.name.upper().replace("FLOAT", "FP")
+
+    @property
+    def byte_size(self) -> int:
+        """Its size on the wire."""
+        array = self._array
+        return 4 * array.size + sum(map(len, array.flat)) if array.dtype == object else array.nbytes
+
+    def array(self, datatype: str | None = None) -> np.ndarray:
+        """Its values, which must have `datatype` if one is named."""
+        if datatype not in (None, self.datatype):
+            raise InvalidArgument(f"input {self.name!r} must be {datatype}, got {self.datatype}.")
+        return self._array
+
+    def text(self) -> np.ndarray:
+        """An array of `str`, in the input's shape."""
+        try:
+            return _each(bytes.decode, self.array("BYTES"))
+        except UnicodeDecodeError as error:
+            raise InvalidArgument(f"input {self.name!r} must be UTF-8 text, got {error.object[:40]!r}.") from None
+
+    def uint64(self) -> int:
+        """The one unsigned 64-bit integer that it holds."""
+        if self.array("UINT64").size != 1:
+            raise InvalidArgument(f"input {self.name!r} must hold one value, got shape {list(self.shape)}.")
+        return int(self._array.item())
+
+
+class Request:
+    """One request: `request["name"]` is an `Input`."""
+
+    def __init__(self, arrays: Arrays, parameters: Mapping[str, Any] | None = None, id: str = "") -> None:
+        self.arrays, self.parameters, self.id = arrays, parameters or {}, id
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.arrays
+
+    def __getitem__(self, name: str) -> Input:
+        if name not in self.arrays:
+            raise InvalidArgument(f"the request has no input {name!r}; it has {list(self.arrays)}.")
+        return Input(name, self.arrays[name])
+
+
+class Model:
+    """Subclass as `TritonPythonModel`, and define `infer` or, to see each request whole, `handle`.
+
+    Either returns one array, a tuple in the config's order, or a dict. In a decoupled model it yields them.
+    """
+
+    binary: Collection[str] = ()  # BYTES inputs that `infer` takes as bytes; the others are decoded as UTF-8
+    infer: Callable[..., Any]  # takes the inputs by name, or in the config's order
+    handle: Callable[[Request], Any]
+
+    def setup(self) -> None:
+        """Runs once per instance, before any request. `config`, `parameters`, `gpu` and `path` are ready."""
+
+    def teardown(self) -> None:
+        """Runs when the instance is unloaded."""
+
+    def path(self, name: str) -> Path:
+        """A file of the model's own, from its version folder or else its model folder."""
+        for folder in (self.folder, self.folder.parent):
+            if (folder / name).exists():
+                return folder / name
+        raise FileNotFoundError(f"{name} is not in {self.folder}. Pass it to Repository.add in files=.")
+
+    # The rest is the kit's own. `start`, `answer` and `replies` need no Triton, so `workbench.local` calls them too.
+
+    def start(self, config: dict[str, Any], folder: Path, gpu: int | None = None) -> None:
+        self.config, self.folder, self.gpu = config, folder, gpu
+        self.parameters = {key: value.get("string_value", "") for key, value in config.get("parameters", {}).items()}
+        self.decoupled = bool(config.get("model_transaction_policy", {}).get("decoupled"))
+        self._batching = int(config.get("max_batch_size", 0)) > 0
+        sequence = config.get("sequence_batching", {})
+        states = sequence.get("state", [])
+        self.input_names = [tensor["name"] for tensor in config.get("input", []) + sequence.get("control_input", [])]
+        self.input_names += [state["input_name"] for state in states]
+        self.outputs = {state["output_name"]: state for state in states}
+        self.outputs = {tensor["name"]: tensor for tensor in config.get("output", [])} | self.outputs
+        self._dtypes = {name: _dtype(tensor["data_type"]) for name, tensor in self.outputs.items()}
+        # A failed batch is run again request by request, which state must not be put through.
+        self._joins = self._batching and not hasattr(self, "handle") and "sequence_batching" not in config
+        self.setup()
+        if not hasattr(self, "handle"):
+            self._arguments = self._bind()
+
+    def _bind(self) -> dict[str, str]:
+        """The argument of `infer` that takes each input."""
+        if not hasattr(self, "infer"):
+            raise TypeError("the model must define infer(self, ...) or handle(self, request).")
+        parameters = inspect.signature(self.infer).parameters
+        if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) or parameters.keys() >= set(self.input_names):
+            return {name: name for name in self.input_names}
+        pairs = dict(zip(self.input_names, parameters, strict=False))
+        if len(pairs) < len(self.input_names) or any(a != b and a in parameters for a, b in pairs.items()):
+            raise TypeError(f"infer() takes {list(parameters)}, which does not match the inputs {self.input_names}.")
+        return pairs
+
+    def _run(self, request: Request) -> Any:
+        if hasattr(self, "handle"):
+            return self.handle(request)
+        arguments = {}
+        for name, array in request.arrays.items():
+            decode = array.dtype == object and name not in self.binary
+            arguments[self._arguments[name]] = request[name].text() if decode else array
+        return self.infer(**arguments)
+
+    def _rows(self, request: Request) -> int:
+        return len(next(iter(request.arrays.values()))) if self._batching and request.arrays else -1
+
+    def _checked(self, answer: Any, rows: int) -> Arrays:
+        if not isinstance(answer, Mapping):
+            parts = answer if isinstance(answer, tuple) else (answer,)
+            if len(parts) != len(self.outputs) or answer is None or inspect.isgenerator(answer):
+                raise TypeError(
+                    f"the model must return {list(self.outputs)}, got {len(parts)} value(s) in a "
+                    f"{type(answer).__name__}. Only a decoupled model may yield."
+                )
+            answer = dict(zip(self.outputs, parts, strict=True))
+        if answer.keys() - self.outputs.keys() or (len(answer) < len(self.outputs) and not self.decoupled):
+            raise TypeError(f"the model must return {list(self.outputs)}, got {list(answer)}.")
+        return {name: self._output(name, value, rows) for name, value in answer.items()}
+
+    def _output(self, name: str, value: Any, rows: int) -> np.ndarray:
+        tensor, dtype = self.outputs[name], self._dtypes[name]
+        array = np.array(value, object) if dtype.kind == "O" else np.asarray(value)
+        if dtype.kind == "O":
+            for item in array.flat:
+                if not isinstance(item, str | bytes):
+                    raise TypeError(f"output {name!r} must hold text or bytes, got {item!r:.40}.")
+            array = _each(lambda item: item.encode() if isinstance(item, str) else item, array)
+        elif array.dtype != dtype:
+            array = _cast(name, array, dtype)
+        dims = tensor["reshape"].get("shape", []) if "reshape" in tensor else tensor.get("dims", [])
+        shape = [rows] * self._batching + [int(dim) for dim in dims]
+        if array.ndim < len(shape) and set(shape[array.ndim :]) <= ({1} if array.ndim else {1, -1}):
+            array = array.reshape(array.shape + (1,) * (len(shape) - array.ndim))
+        if array.ndim != len(shape) or any(dim not in (size, -1) for size, dim in zip(array.shape, shape, strict=True)):
+            raise ValueError(f"output {name!r} must have shape {shape}, got {list(array.shape)}.")
+        return np.ascontiguousarray(array)
+
+    def answer(self, requests: Sequence[Request]) -> list[Arrays | Exception]:
+        """The outputs, or the error, of each request. Those whose rows have equal shapes run as one batch."""
+        groups: dict[Any, list[int]] = {}
+        for index, request in enumerate(requests):
+            key = tuple((name, array.shape[1:]) for name, array in request.arrays.items()) if self._joins else ()
+            groups.setdefault(key or index, []).append(index)
+        answers: dict[int, Arrays | Exception] = {}
+        for members in groups.values():
+            answers.update(zip(members, self._answer_together([requests[index] for index in members]), strict=True))
+        return [answers[index] for index in range(len(requests))]
+
+    def _answer_together(self, requests: list[Request]) -> list[Arrays | Exception]:
+        joined = requests[0]
+        if len(requests) > 1:
+            joined = Request({name: np.concatenate([r.arrays[name] for r in requests]) for name in joined.arrays})
+        try:
+            outputs = self._checked(self._run(joined), self._rows(joined))
+        except Exception as error:
+            if len(requests) == 1:
+                return [error]
+            half = len(requests) // 2
+            return self._answer_together(requests[:half]) + self._answer_together(requests[half:])
+        if len(requests) == 1:
+            return [outputs]
+        answers: list[Arrays | Exception] = []
+        end = 0
+        for request in requests:
+            start, end = end, end + self._rows(request)
+            answers.append({name: array[start:end] for name, array in outputs.items()})
+        return answers
+
+    def replies(self, request: Request) -> Iterator[Arrays]:
+        """The streamed answers of a decoupled model."""
+        answer = self._run(request)
+        for part in answer if isinstance(answer, Iterator) else [answer]:
+            yield self._checked(part, -1)
+
+    # Triton calls these three.
+
+    def initialize(self, args: dict[str, str]) -> None:
+        import triton_python_backend_utils
+
+        self._triton = triton_python_backend_utils
+        for stream in (sys.stdout, sys.stderr):
+            stream.reconfigure(encoding="utf-8", line_buffering=True)  # type: ignore[union-attr]
+        gpu = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
+        self.start(json.loads(args["model_config"]), Path(self._triton.get_model_dir()), gpu)
+
+    def execute(self, requests: list[Any]) -> list[Any] | None:
+        if not self.decoupled:
+            return [self._response(answer) for answer in self.answer([self._request(r) for r in requests])]
+        for request in requests:
+            sender, last = request.get_response_sender(), None
+            try:
+                for reply in self.replies(self._request(request)):
+                    if sender.is_cancelled():
+                        break
+                    sender.send(self._response(reply))
+            except Exception as error:
+                last = self._response(error)
+            sender.send(last, flags=self._triton.TRITONSERVER_RESPONSE_COMPLETE_FINAL)
+        return None
+
+    def finalize(self) -> None:
+        self.teardown()
+
+    def _request(self, request: Any) -> Request:
+        arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
+        if len(arrays) > 1:
+            arrays = {name: arrays[name] for name in self.input_names if name in arrays}
+        if hasattr(self, "handle"):
+            return Request(arrays, json.loads(request.parameters()), request.request_id())
+        return Request(arrays)
+
+    def _response(self, answer: Arrays | Exception) -> Any:
+        triton = self._triton
+        if not isinstance(answer, Exception):
+            return triton.InferenceResponse([triton.Tensor(name, array) for name, array in answer.items()])
+        if isinstance(answer, InvalidArgument):
+            return triton.InferenceResponse(error=triton.TritonError(str(answer), triton.TritonError.INVALID_ARG))
+        traceback.print_exception(answer)
+        return triton.InferenceResponse(error=triton.TritonError(f"{type(answer).__name__}: {answer}"))
+
+
+def _cast(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Floats may round to a narrower float; no other value may change."""
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"output {name!r} must be {dtype}, got {array.dtype}.")
+    with np.errstate(all="ignore"):
+        cast = array.astype(dtype)
+        rounds = array.dtype.kind == dtype.kind == "f"
+        changed = np.isinf(cast) != np.isinf(array) if rounds else (cast != array) | (cast.astype(array.dtype) != array)
+    if changed.any():
+        raise ValueError(f"output {name!r} must be {dtype}, which cannot hold the value {array[changed].flat[0]}.")
+    return cast
+
+
+def model(function: Callable[..., Any], binary: Collection[str] = ()) -> type[Model]:
+    """The `TritonPythonModel` class for one function from arrays to arrays."""
+    return type("TritonPythonModel", (Model,), {"infer": staticmethod(function), "binary": binary})

@@ -1,0 +1,1 @@
+"""Model configurations: making, checking and storing them. Nothing here needs a server."""

@@ -1,0 +1,257 @@
+"""`Config`: one model's configuration."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from google.protobuf import json_format, text_format
+from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+from .. import display, files, runtimes
+from ..errors import ConfigError, WorkbenchError, unknown
+from ..files import StrPath
+from ..signature import Signature, Specs
+from . import differences, ensemble, generate, source, submarine
+from .options import apply, as_dict
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Tensors = Mapping[str, Any] | Iterable[Any]
+
+
+class Config:
+    """A model configuration. `str(config)` is its pbtxt, and the fields of `config.proto` read as attributes.
+
+    Every maker, and `replace`, takes these options, and any ModelConfig field by its name: `max_batch_size`,
+    `dynamic_batching`, `queue_delay_ms`, `instances`, `gpus`, `versions`, `warmup`, `labels`, `parameters`,
+    `decoupled`, `inputs`, `outputs`.
+    """
+
+    def __init__(self, proto: Any = None, labels: Mapping[str, Sequence[str]] | None = None) -> None:
+        self.proto = ModelConfig()
+        if proto is not None:
+            self.proto.CopyFrom(proto)
+        self.labels = {name: list(lines) for name, lines in (labels or {}).items()}  # by file name
+
+    @classmethod
+    def parse(cls, text: str, origin: StrPath = "config") -> Config:
+        """From pbtxt."""
+        proto, faults = source.parse(text)
+        if proto is None:
+            raise ConfigError(f"{origin}, line {faults[0].at}: {faults[0].problem} {faults[0].fix}")
+        return cls(proto)
+
+    @classmethod
+    def read(cls, path: StrPath) -> Config:
+        """From a pbtxt file or a model folder, with the label files beside it."""
+        path = Path(path).expanduser()
+        path = path / "config.pbtxt" if path.is_dir() else path
+        config = cls.parse(files.read_text(path), path)
+        for name in {output.label_filename for output in config.proto.output}:
+            if Path(name).name == name and (path.parent / name).is_file():
+                config.labels[name] = files.read_text(path.parent / name).removesuffix("\n").split("\n")
+        return config
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> Config:
+        """From the JSON form that a server reports. Fields newer than tritonclient are left out."""
+        return cls(json_format.ParseDict(dict(fields), ModelConfig(), ignore_unknown_fields=True))
+
+    @classmethod
+    def from_model(
+        cls,
+        path: StrPath,
+        *,
+        example: Any = None,
+        dynamic_axes: Mapping[str, Sequence[int]] | None = None,
+        max_batch_size: int | None = None,
+        **options: Any,
+    ) -> Config:
+        """From an ONNX, TorchScript or Paddle file, with dynamic batching if the model can batch.
+
+        TorchScript needs `example`, one batch of input; `dynamic_axes={"ids": [1]}` names axes that vary in size.
+        """
+        backend, file = runtimes.identify(path)
+        graph = runtimes.runtime(backend).graph(file, example, dynamic_axes)
+        try:
+            config = cls().replace(**generate.from_graph(graph, backend, max_batch_size))
+        except WorkbenchError as error:
+            raise error.about(str(file)) from None
+        if file.suffix.lower() == ".json":
+            config.proto.default_model_filename = "model.json"
+        return config._finish({"name": re.sub(r"[^\w.-]", "_", file.stem, flags=re.ASCII), **options})
+
+    @classmethod
+    def from_specs(
+        cls,
+        name: str = "",
+        *,
+        inputs: Tensors,
+        outputs: Tensors,
+        backend: str = "python",
+        max_batch_size: int = generate.DEFAULT_BATCH,
+        **options: Any,
+    ) -> Config:
+        """For any backend, from `{"x": ("FP32", [4])}`: dims leave out the batch axis, unless `max_batch_size` is 0."""
+        config = cls().replace(name=name, backend=backend, max_batch_size=max_batch_size, inputs=inputs, outputs=outputs)
+        return config._finish(options)
+
+    @classmethod
+    def from_description(cls, description: StrPath | Mapping[str, Any], **options: Any) -> Config:
+        """From the `description.json` of a model in Apache Submarine's registry: its path, or its content."""
+        return cls().replace(**submarine.fields(description)).replace(**options)
+
+    @classmethod
+    def from_registry(cls, registry: StrPath, name: str, version: int, *, overwrite: bool = False, **storage: Any) -> Config:
+        """Write the `config.pbtxt` of one model version in Submarine's registry, a folder or an `s3://` URL.
+
+        Other keywords go to fsspec: `endpoint_url`, `key`, `secret`.
+        """
+        stored = submarine.Version(registry, name, version, storage)
+        config = cls.from_description(stored.description())
+        stored.write_config(str(config), overwrite)
+        return config
+
+    @classmethod
+    def ensemble(
+        cls,
+        name: str,
+        steps: Sequence[Config],
+        *,
+        wires: Mapping[str, str] | None = None,
+        outputs: Sequence[str] | None = None,
+        **options: Any,
+    ) -> Config:
+        """Wire each input to the latest earlier output of the same name; `wires={"step.input": "output"}` says otherwise.
+
+        Inputs that no step produces become the ensemble's inputs. Outputs that no step takes become its outputs,
+        unless `outputs` names them.
+        """
+        try:
+            return cls(ensemble.wire(name, [step.proto for step in steps], wires or {}, outputs)).replace(**options)
+        except WorkbenchError as error:
+            raise error.about(f"ensemble {name!r}") from None
+
+    def _finish(self, options: dict[str, Any]) -> Config:
+        if self.proto.max_batch_size and "sequence_batching" not in options:
+            options.setdefault("dynamic_batching", True)
+        return self.replace(**options)
+
+    def replace(self, **options: Any) -> Config:
+        """A new config with these options or fields set. `None` clears a field."""
+        config = Config(self.proto, self.labels)
+        labels = options.pop("labels", None)
+        apply(config.proto, options)
+        if labels is not None:
+            config._set_labels(labels)
+        return config
+
+    def _set_labels(self, labels: Any) -> None:
+        """Class names, or a file with one a line; a dict of those by output where there are several."""
+        outputs = {output.name: output for output in self.proto.output}
+        if not isinstance(labels, Mapping):
+            if len(outputs) != 1:
+                raise ConfigError(f"say which of {list(outputs)} the labels are for: labels={{output: labels}}.")
+            labels = dict.fromkeys(outputs, labels)
+        for name, lines in labels.items():
+            if name not in outputs:
+                raise unknown("output", name, outputs)
+            lines = files.read_text(lines).splitlines() if isinstance(lines, str | Path) else [str(x) for x in lines]
+            if any("\n" in line for line in lines):
+                raise ConfigError(f"a label of {name!r} has a line break, which would shift the labels after it.")
+            filename = "labels.txt" if len(outputs) == 1 else f"labels_{list(outputs).index(name)}.txt"
+            outputs[name].label_filename = filename
+            self.labels[filename] = lines
+
+    def files(self) -> dict[str, bytes]:
+        """What goes into a model folder, by file name."""
+        texts = {name: "".join(f"{line}\n" for line in lines) for name, lines in self.labels.items()}
+        return {name: text.encode() for name, text in (texts | {"config.pbtxt": str(self)}).items()}
+
+    def write(self, path: StrPath, overwrite: bool = False) -> Path:
+        """Write the pbtxt, and any label files beside it. A folder gets a `config.pbtxt`."""
+        path = Path(path).expanduser()
+        path = path / "config.pbtxt" if path.is_dir() else path
+        contents = self.files()
+        text = contents.pop("config.pbtxt")
+        targets = {path.with_name(name): content for name, content in contents.items()} | {path: text}
+        for target, content in targets.items():  # before any is written
+            if target.is_file() and files.read_bytes(target) != content:
+                files.refuse_existing(target, overwrite)
+        for target, content in targets.items():
+            files.write(target, content, overwrite)
+        return path
+
+    def to_dict(self) -> dict[str, Any]:
+        return as_dict(self.proto)
+
+    def without_defaults(self) -> Config:
+        """Without what a server fills in by itself: a served config, fit to write to a file."""
+        return Config(differences.without_defaults(self.proto), self.labels)
+
+    def diff(self, other: Any) -> pd.DataFrame:
+        """The fields that differ from another config, or from what a server has live for a `Model`."""
+        import pandas as pd
+
+        rows = differences.between(self.proto, other.proto) if isinstance(other, Config) else (
+            differences.with_live(self.proto, other.config.proto)
+        )
+        return pd.DataFrame(rows, columns=["field", "this", "other"], dtype=object)
+
+    @property
+    def inputs(self) -> Specs:
+        return Signature(self.to_dict()).inputs
+
+    @property
+    def outputs(self) -> Specs:
+        return Signature(self.to_dict()).outputs
+
+    def plot(self, ax: Any = None) -> Any:
+        """A diagram of an ensemble's steps, or of a single model's tensors."""
+        from .. import plot
+
+        proto = self.proto
+        inputs, outputs = [tensor.name for tensor in proto.input], [tensor.name for tensor in proto.output]
+        steps = [
+            (step.model_name, sorted(step.input_map.values()), sorted(step.output_map.values()))
+            for step in proto.ensemble_scheduling.step
+        ]
+        return plot.pipeline(inputs, steps or [(proto.name, inputs, outputs)], outputs, title=proto.name, ax=ax)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ModelConfig.DESCRIPTOR.fields_by_name:
+            return getattr(self.proto, name)
+        raise AttributeError(f"Config has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name not in ("proto", "labels"):
+            raise ConfigError(f"a Config is not changed in place. Use config = config.replace({name}=...).")
+        super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *ModelConfig.DESCRIPTOR.fields_by_name]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Config) and (self.proto, self.labels) == (other.proto, other.labels)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (str(self), self.labels)
+
+    def __str__(self) -> str:
+        text = text_format.MessageToString(self.proto, use_short_repeated_primitives=True, use_index_order=True)
+        text = re.sub(r"\{\n\s*\}", "{}", text)
+        text = re.sub(r'\{\n\s*(key: .*)\n\s*(value: .*)\n\s*\}', r"{ \1 \2 }", text)
+        return re.sub(r"\{\n\s*(.*)\n\s*\}", r"{ \1 }", text)
+
+    __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        return display.html("config.pbtxt", str(self))
+
+
+def _restore(text: str, labels: dict[str, list[str]]) -> Config:
+    return Config(Config.parse(text).proto, labels)

@@ -1,0 +1,107 @@
+"""Apache Submarine's model registry: its descriptions, and where it keeps each model version."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from .. import files
+from ..errors import ConfigError, ExistsError, FileError, WorkbenchError, require, unknown
+from ..files import StrPath
+
+
+def _load(raw: bytes, origin: StrPath) -> Any:
+    try:
+        return json.loads(files.decode_text(raw, origin))
+    except json.JSONDecodeError as error:
+        raise ConfigError(f"{origin}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+
+
+def fields(description: StrPath | Mapping[str, Any]) -> dict[str, Any]:
+    """The config's fields. Submarine's `dims` are whole shapes, so the model does not batch."""
+    given = isinstance(description, Mapping)
+    origin = "the description" if given else str(description)
+    content = description if given else _load(files.read_bytes(origin), origin)
+
+    def get(holder: Any, key: str, path: str) -> Any:
+        if not isinstance(holder, Mapping) or key not in holder:
+            found = f"It has {list(holder)}" if isinstance(holder, Mapping) else f"Got {holder!r:.40}, not an object"
+            raise ConfigError(f"{origin}: the key {path!r} is missing. {found}.")
+        return holder[key]
+
+    kind = get(content, "model_type", "model_type")
+    if str(kind).lower() != "pytorch":
+        raise ConfigError(f"{origin}: 'model_type' is {kind!r}, and only 'pytorch' models have a Triton config.")
+    config: dict[str, Any] = {"platform": "pytorch_libtorch"}
+    for side in ("input", "output"):
+        tensors = get(content, side, side)
+        if not isinstance(tensors, list) or not tensors:
+            raise ConfigError(f"{origin}: {side!r} must be a list such as [{{\"dims\": [2]}}], got {tensors!r:.40}.")
+        config[side] = []
+        for index, tensor in enumerate(tensors):
+            path = f"{side}[{index}].dims"
+            dims = get(tensor, "dims", path)
+            if not (isinstance(dims, list) and dims and all(type(dim) is int and (dim > 0 or dim == -1) for dim in dims)):
+                raise ConfigError(f"{origin}: {path!r} must list whole numbers above 0, or -1, got {dims!r:.40}.")
+            config[side].append({"name": f"{side.upper()}__{index}", "data_type": "TYPE_FP32", "dims": dims})
+    return config
+
+
+class Version:
+    """One model version, at `registry/<name>-<version>-<id>/<name>/<version>/`."""
+
+    def __init__(self, registry: StrPath, name: str, version: int, storage: dict[str, Any]) -> None:
+        self._registry, self._version = str(registry), version
+        self._remote: Any = None
+        with self._errors():
+            root = self._registry
+            if "://" in root:
+                self._remote, root = require("fsspec", "s3").url_to_fs(root, use_listings_cache=False, **storage)
+            entries = self._list(root)
+            if "registry" in entries:  # the bucket was named
+                entries = self._list(entries["registry"])
+        versions = {key: match[1] for key in entries if (match := re.fullmatch(r"(.+-\d+)-[0-9a-fA-F]{32}", key))}
+        found = [key for key in versions if versions[key] == f"{name}-{version}"]
+        if not found:
+            raise unknown("model version", f"{name}-{version}", sorted(versions.values())).about(self._registry)
+        if len(found) > 1:
+            raise ConfigError(f"{registry} has version {version} of {name!r} more than once: {found}. Remove one.")
+        self._folder = f"{entries[found[0]]}/{name}"
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except WorkbenchError:
+            raise
+        except ImportError:
+            require("s3fs", "s3")
+            raise
+        except Exception as error:  # each storage library has a tree of its own
+            raise FileError(f"cannot use the registry {self._registry}: {type(error).__name__}: {error}") from error
+
+    def _list(self, folder: str) -> dict[str, str]:
+        paths = self._remote.ls(folder, detail=False) if self._remote else Path(folder).expanduser().iterdir()
+        return {Path(path).name: str(path).rstrip("/") for path in paths}
+
+    def description(self) -> Any:
+        path = f"{self._folder}/{self._version}/description.json"
+        with self._errors():
+            content = _load(self._remote.cat_file(path) if self._remote else files.read_bytes(path), path)
+        if not isinstance(content, Mapping):
+            raise ConfigError(f"{path} must hold a JSON object.")
+        return content
+
+    def write_config(self, text: str, overwrite: bool) -> None:
+        path = f"{self._folder}/config.pbtxt"
+        if not self._remote:
+            files.write(path, text, overwrite)
+            return
+        with self._errors():
+            if not overwrite and self._remote.exists(path) and self._remote.cat_file(path) != text.encode():
+                raise ExistsError(f"{path} exists already, with other content. Pass overwrite=True to replace it.")
+            self._remote.pipe_file(path, text.encode())

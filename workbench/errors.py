@@ -1,0 +1,124 @@
+"""Every error that the workbench raises, in one tree."""
+
+from __future__ import annotations
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+from typing import Any
+
+
+class WorkbenchError(Exception):
+    """The root of the tree. An error from `Model.map` also carries the failed `row` and the `partial` result."""
+
+    kind = "error"
+    row: int | None = None
+    partial: Any = None
+
+    def __str__(self) -> str:
+        return str(self.args[0]) if self.args else ""  # KeyError would add quotes
+
+    def about(self, subject: str) -> WorkbenchError:
+        """Put what the error concerns, such as a model or a file, in front of its message."""
+        if not str(self).startswith(subject):
+            self.args = (f"{subject}: {self}",)
+        return self
+
+
+class InputError(WorkbenchError, ValueError):
+    """A value, shape or argument does not fit. Nothing was sent."""
+
+
+class NotFoundError(WorkbenchError, KeyError):
+    """No model, tensor or file has that name."""
+
+    kind = "not found"
+
+
+class ConfigError(WorkbenchError, ValueError):
+    """A model configuration cannot be read, made or used."""
+
+
+class FormatError(WorkbenchError, ValueError):
+    """The bytes of a file or of a reply are not what they claim to be."""
+
+    kind = "bad reply"
+
+
+class FileError(WorkbenchError, OSError):
+    """A file could not be read or written."""
+
+
+class ExistsError(FileError, FileExistsError):
+    """Writing would replace something, and that was not asked for."""
+
+
+class SetupError(WorkbenchError):
+    """This machine lacks a package, a download or a platform."""
+
+
+class ConnectError(WorkbenchError, ConnectionError):
+    """The server cannot be reached, or will not talk to this client."""
+
+    kind = "connection"
+
+
+class UnavailableError(ConnectError):
+    """A fault that may pass: a refused or cut connection, a full queue, a gateway with no server behind it."""
+
+    kind = "unavailable"
+
+
+class DeadlineError(WorkbenchError, TimeoutError):
+    """No answer came in time."""
+
+    kind = "timeout"
+
+
+class ModelError(WorkbenchError):
+    """The server or the model refused a request, failed on it, or failed to load."""
+
+    kind = "refused"
+
+
+class Interrupted(KeyboardInterrupt):
+    """An interrupt of `Model.map`, with the finished rows in `partial`. `except Exception` lets it through."""
+
+    partial: Any = None
+
+
+class WorkbenchWarning(UserWarning):
+    """Something is legal, but probably not what was meant."""
+
+
+def nearest(name: str, valid: Iterable[str]) -> str:
+    """The sentence that follows an unknown name: the closest valid one, and the others."""
+    names = list(valid)
+    folded = {other.lower(): other for other in names}
+    close = difflib.get_close_matches(str(name).lower(), folded, n=1, cutoff=0.5)
+    listed = ", ".join(map(repr, names[:20])) + (", ..." if len(names) > 20 else "")
+    return (f"Did you mean {folded[close[0]]!r}? " if close else "") + f"Valid names: {listed or 'none'}."
+
+
+def unknown(what: str, name: str, valid: Iterable[str]) -> NotFoundError:
+    return NotFoundError(f"there is no {what} {name!r}. {nearest(name, valid)}")
+
+
+def positive(whole: bool = False, **arguments: Any) -> None:
+    """Refuse an argument that is given but is not a finite number above zero."""
+    for name, value in arguments.items():
+        number = hasattr(value, "__index__" if whole else "__float__")
+        if value is not None and not (number and 0 < value < float("inf")):
+            raise InputError(f"{name} must be a {'whole ' * whole}number above 0, got {value!r}.")
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import a package that one of the extras provides."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise SetupError(
+            f"this needs {module}, which did not import ({error}). "
+            f"In the workbench's folder, run: pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,127 @@
+"""ONNX models, run by ONNX Runtime."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import ConfigError, FileError, FormatError
+from ..files import os_errors
+from ..signature import TensorSpec
+from ..tensors import datatype_of, objects
+from . import Arrays, Graph, Predictor
+
+# Exporters make up such names for axes that they know nothing about.
+_UNNAMED_AXIS = re.compile(r"|unk__\d+|.*_dim_\d+|.*_dynamic_axes_\d+|\?|None|-1|(p2o\.)?DynamicDimension\.\d+")
+
+
+def _read(path: Path) -> Any:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        with os_errors("read", path):
+            model = onnx.load(path, format="protobuf", load_external_data=False)
+        if model.graph.output:
+            return model
+    except DecodeError:
+        pass
+    raise FormatError(f"{path} is not an ONNX model. It may be cut short, or be a Git LFS pointer.")
+
+
+def _weights(message: Any) -> Iterator[Any]:
+    """Every tensor in a model, those in subgraphs, functions and attributes too."""
+    if message.DESCRIPTOR.name == "TensorProto":
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type and field.message_type.name != "ValueInfoProto":
+            for item in [value] if hasattr(value, "ListFields") else value:
+                yield from _weights(item)
+
+
+def files(path: Path) -> dict[str, Path]:
+    found = {"model.onnx": path}
+    for tensor in _weights(_read(path)):
+        for name in (entry.value for entry in tensor.external_data if entry.key == "location"):
+            if Path(name).is_absolute() or ".." in Path(name).parts or name == "model.onnx":
+                raise ConfigError(f"{path} keeps weights at {name!r}, which cannot move with it. Save it again.")
+            if not (path.parent / name).is_file():
+                raise FileError(f"{path} keeps weights in {name!r}, which is not beside it.")
+            found[name] = path.parent / name
+    return found
+
+
+def graph(path: Path, example: Any = None, dynamic_axes: Any = None) -> Graph:
+    import onnx
+
+    model = _read(path)
+    # ONNX Runtime works out the shapes that a file leaves open, and Triton holds the config to those.
+    outputs = [value.type.tensor_type for value in model.graph.output]
+    axes = [dim for tensor in outputs for dim in tensor.shape.dim[1:]]
+    if any(not t.HasField("shape") for t in outputs) or any(not dim.dim_value for dim in axes):
+        for tensor in model.graph.initializer:
+            if np.prod(tensor.dims) > 1024:  # small ones may hold shapes
+                tensor.ClearField("raw_data")
+        model = onnx.shape_inference.infer_shapes(model)
+    weights = {tensor.name for tensor in model.graph.initializer}
+    first_axes, unranked = set(), set()
+
+    def spec(value: Any) -> TensorSpec:
+        if not value.type.HasField("tensor_type"):
+            raise ConfigError(
+                f"{path}: {value.name!r} is a sequence or a map, and Triton serves only tensors. "
+                "Export the model again without it (skl2onnx: zipmap=False)."
+            )
+        tensor = value.type.tensor_type
+        if not tensor.HasField("shape"):
+            unranked.add(value.name)
+        first_axes.update(dim.dim_param for dim in tensor.shape.dim[:1] if not _UNNAMED_AXIS.fullmatch(dim.dim_param))
+        shape = tuple(dim.dim_value if dim.dim_value > 0 else -1 for dim in tensor.shape.dim)
+        return TensorSpec(value.name, datatype_of(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)), shape)
+
+    inputs = [spec(value) for value in model.graph.input if value.name not in weights]
+    outputs = [spec(value) for value in model.graph.output]
+    batches = all(tensor.shape[:1] == (-1,) for tensor in inputs + outputs) and len(first_axes) <= 1
+    defaults = weights & {value.name for value in model.graph.input}
+    return Graph(inputs, outputs, batches, frozenset(unranked), frozenset(defaults))
+
+
+def has_gpu() -> bool:
+    import onnxruntime
+
+    return "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+
+
+def load(path: Path, inputs: Sequence[str], outputs: Sequence[str], threads: int, gpu: int | None) -> Predictor:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # a failure is raised anyway
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads leave the cores to others
+    providers = [("CUDAExecutionProvider", {"device_id": gpu})] * (gpu is not None) + ["CPUExecutionProvider"]
+    session = onnxruntime.InferenceSession(str(path), options, providers)
+    text = {value.name for value in session.get_inputs() if value.type == "tensor(string)"}
+    scalars = {spec.name for spec in graph(path).inputs if not spec.shape} if _has_bare(session) else set()
+    scalars -= graph(path).unranked if scalars else set()
+    names = list(outputs)
+
+    def predict(arrays: Arrays) -> Arrays:
+        if text or scalars:
+            arrays = {name: array.reshape(()) if name in scalars else array for name, array in arrays.items()}
+            for name in text & arrays.keys():  # ONNX Runtime would turn b"a" into the text "b'a'"
+                arrays[name] = objects([item.decode() for item in arrays[name].flat]).reshape(arrays[name].shape)
+        results = session.run(names, arrays)
+        return {name: array if array.ndim else array.reshape(1) for name, array in zip(names, results, strict=True)}
+
+    return predict
+
+
+def _has_bare(session: Any) -> bool:
+    """Whether an input is a scalar or has no stated rank, which a session does not tell apart."""
+    return any(not value.shape for value in session.get_inputs())

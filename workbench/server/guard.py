@@ -1,0 +1,38 @@
+"""Runs one server and clears up after it, even if its owner is killed. A script: it imports nothing of ours.
+
+    python guard.py OWNER_PID HOME COMMAND...
+"""
+
+import contextlib
+import os
+import select
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+
+def main(owner: int, home: Path, command: list[str]) -> None:
+    server = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    try:
+        # The end of our input is the owner's request to stop, or its death. Its forks hold the pipe too, so look as well.
+        while os.getppid() == owner and not select.select([sys.stdin], [], [], 0.05)[0]:
+            if server.returncode is None and server.poll() is not None:
+                print(f"\nworkbench: the server exited with status {server.returncode}", flush=True)
+    finally:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        server.terminate()  # lets models run their tear-down
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            server.wait(2.5)
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+        for region in Path("/dev/shm").glob(f"{home.name}*"):
+            region.unlink(missing_ok=True)
+        shutil.rmtree(home, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3:])

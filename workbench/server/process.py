@@ -1,0 +1,216 @@
+"""`serve`: starting, watching and stopping a Triton process."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import re
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..config import layout
+from ..display import Shown, Table
+from ..errors import ConfigError, DeadlineError, FileError, ModelError, SetupError, WorkbenchError, WorkbenchWarning
+from ..errors import positive, unknown
+from ..files import StrPath, os_errors
+from ..transports.address import Address
+from ..transports.http import Http
+from . import runtime
+
+_running: list[Server] = []
+_starting = threading.RLock()
+_EXITED = "workbench: the server exited"
+
+
+class Server(Shown):
+    """A Triton on loopback. It runs until `stop()`, the end of its `with` block, or the end of this process."""
+
+    def __init__(self, repository: Path, ports: Sequence[int]) -> None:
+        self.repository, self.ports = repository, tuple(ports)
+        self.http_url, self.grpc_url = f"http://127.0.0.1:{ports[0]}", f"grpc://127.0.0.1:{ports[1]}"
+        self.models: list[str] = []
+        self._held, self._owner, self._last_log = False, os.getpid(), ""
+        self._guard: Any = None
+        plain = re.fullmatch(r"[\w/.-]+", tempfile.gettempdir(), re.ASCII)
+        self._home = Path(tempfile.mkdtemp(prefix="workbench-", dir=None if plain else "/tmp"))
+
+    def _start(self, executable: str | None, models: list[str], arguments: Sequence[str], timeout: float) -> None:
+        home = self._home
+        command, variables = ([executable], {}) if executable else runtime.lay_out(home)
+        (home / "models").symlink_to(self.repository)  # a space in the real path would hang the load
+        command += [
+            f"--id={home.name}",
+            f"--model-repository={home / 'models'}",
+            "--model-control-mode=explicit",
+            *(f"--load-model={name}" for name in models),
+            *("--http-address=127.0.0.1", f"--http-port={self.ports[0]}"),
+            *("--grpc-address=127.0.0.1", f"--grpc-port={self.ports[1]}"),
+            *("--allow-metrics=false", "--exit-on-error=false", "--strict-readiness=false", "--exit-timeout-secs=1"),
+            f"--backend-config=python,shm-region-prefix-name={home.name}_",
+            *arguments,
+        ]
+        with (home / "log").open("ab") as log:
+            self._guard = subprocess.Popen(
+                [sys.executable, "-I", "-S", Path(__file__).with_name("guard.py"), str(self._owner), home, *command],
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=log,
+                env=os.environ | variables,
+                start_new_session=True,  # out of reach of the notebook's interrupts
+            )
+        _running.append(self)
+        with contextlib.closing(Http(Address("http", "127.0.0.1", self.ports[0], timeout=5))) as http:
+            self._await(http, timeout)
+            index = http.ask("RepositoryIndex")["models"]
+        ready = {entry["name"] for entry in index if entry.get("state") == "READY"}
+        failed = {entry["name"] for entry in index if entry.get("state") == "UNAVAILABLE"} | (set(models) - ready)
+        if failed:
+            raise ModelError("\n".join(f"model {name!r} did not load: {self.cause(name)}" for name in sorted(failed)))
+        self.models = sorted(ready)
+        for notice in dict.fromkeys(re.findall(r"workbench notice: (.*)", self.log)):
+            warnings.warn(notice, WorkbenchWarning, stacklevel=3)
+
+    def _await(self, http: Http, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while time.monotonic() < deadline:
+            with contextlib.suppress(WorkbenchError):
+                if http.ask("ServerMetadata", timeout=1).get("name") == self._home.name:  # and not another on that port
+                    return
+            if not self.running:
+                raise SetupError(f"Triton did not start. The end of its log:\n{self.log[-1500:]}")
+            time.sleep(0.02)
+        raise DeadlineError(f"Triton was not ready in {timeout:g} s; raise timeout=. The end of its log:\n{self.log[-1500:]}")
+
+    @property
+    def log(self) -> str:
+        """All that the server and its models have printed."""
+        with contextlib.suppress(FileNotFoundError):
+            text = (self._home / "log").read_text("utf-8", "replace")
+            self._last_log = text.replace(str(self._home / "models"), str(self.repository))
+        return self._last_log
+
+    def cause(self, name: str, since: int = 0) -> str:
+        """Why a model did not load, from the log."""
+        entries = re.split(r"^(?=[IWE]\d{4} |\[libprotobuf )", self.log[since:], flags=re.MULTILINE)
+        errors = [entry.partition("] ")[2].strip() for entry in entries if entry.startswith(("E", "[libprotobuf E"))]
+        parsing = [error for error in errors if "Error parsing text-format" in error]
+        own = [error for error in errors if re.search(rf"['/ ]{re.escape(name)}['/ :]", error)] or errors
+        lines = [*(parsing[-1:] if own and "text proto" in own[-1] else ()), *own[-1:]]
+        text = " ".join(line.strip('"') for line in lines).replace("\\n", "\n").replace('\\"', '"')
+        return re.sub(r"\n  (<frozen|\S*/workbench/).*", "", text).strip() or "the log gives no cause."
+
+    @property
+    def running(self) -> bool:
+        return self._guard is not None and self._guard.poll() is None and _EXITED not in self.log
+
+    def stop(self) -> None:
+        if os.getpid() != self._owner:
+            return
+        if self in _running:
+            _running.remove(self)
+        self._last_log = self.log
+        if self._guard is not None:
+            self._guard.terminate()
+            self._guard.stdin.close()
+            self._guard.wait()
+        shutil.rmtree(self._home, ignore_errors=True)
+
+    def __enter__(self) -> Server:
+        self._held = True
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _view(self) -> tuple[Any, ...]:
+        facts = [("HTTP", self.http_url), ("gRPC", self.grpc_url), ("models at start", ", ".join(self.models))]
+        return f"Local Triton, {'running' if self.running else 'stopped'}", Table(["repository", self.repository.name], facts)
+
+
+def owner(address: Address) -> Server | None:
+    """The server of this process that listens at an address, if any."""
+    local = address.host in ("127.0.0.1", "localhost")
+    return next((server for server in _running if local and address.port in server.ports and server.running), None)
+
+
+def _free_ports(wanted: Sequence[int | None]) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        ports = []
+        for port in wanted:
+            try:
+                ports.append(stack.enter_context(socket.create_server(("127.0.0.1", port or 0))).getsockname()[1])
+            except (OSError, OverflowError) as error:
+                raise SetupError(f"cannot listen on port {port} ({error}). Choose another, or leave it out.") from None
+        return ports
+
+
+def _choose(repository: Path, models: Sequence[str] | None) -> list[str]:
+    if not repository.is_dir():
+        raise FileError(f"there is no folder {repository}. Make a repository with wb.Repository(path).add(...).")
+    if layout.is_model(repository):
+        raise ConfigError(f"{repository} is one model's folder. Serve its parent, with models=[{repository.name!r}].")
+    present = [folder.name for folder in layout.models_in(repository)]
+    chosen = present if models is None else [models] if isinstance(models, str) else list(models)
+    for name in chosen:
+        if name not in present:
+            raise unknown("model", name, present)
+    for name in present:  # all of them, since an ensemble or a later load may start any
+        config = repository / name / "config.pbtxt"
+        ensemble = config.is_file() and re.search(rb'^\s*platform:\s*"ensemble"', config.read_bytes(), re.MULTILINE)
+        if not layout.PLAIN_NAME.fullmatch(name) and not ensemble:
+            raise ConfigError(f"Triton cannot start a model named {name!r}. Use ASCII letters, digits and _ . + -")
+    return chosen
+
+
+def serve(
+    repository: StrPath,
+    *,
+    models: Sequence[str] | None = None,
+    executable: StrPath | None = None,
+    http_port: int | None = None,
+    grpc_port: int | None = None,
+    arguments: Sequence[str] = (),
+    timeout: float = 300,
+) -> Server:
+    """Start a real Triton on loopback, and return once its models are ready.
+
+    `models` are loaded (default: all), `executable` is an installed `tritonserver` to use in place of the
+    workbench's own, and `arguments` are added to its command line. Serving a repository again replaces its
+    earlier server on the same ports, unless that one is in a `with` block.
+    """
+    positive(timeout=timeout)
+    program = executable and shutil.which(executable)
+    if executable and not program:
+        raise SetupError(f"there is no program {str(executable)!r}. Give its full path, or leave executable= out.")
+    if not program or sys.platform == "win32":
+        runtime.check_platform()
+    path = Path(repository).expanduser().resolve()
+    with _starting, os_errors("serve", path):
+        chosen, wanted = _choose(path, models), [http_port, grpc_port]
+        for earlier in [server for server in _running if server.repository == path and not server._held]:
+            earlier.stop()
+            with contextlib.suppress(SetupError):
+                wanted = [port or old for port, old in zip(wanted, _free_ports(earlier.ports), strict=True)]  # type: ignore[misc]
+        server = Server(path, _free_ports(wanted))
+        try:
+            server._start(str(program) if program else None, chosen, arguments, timeout)
+        except BaseException:
+            server.stop()
+            raise
+    return server
+
+
+@atexit.register
+def _stop_all() -> None:
+    for server in _running[:]:
+        server.stop()

@@ -1,0 +1,122 @@
+"""NVIDIA's `tritonserver` and the numpy 1.x that its Python stub needs, installed apart from the notebook's packages."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import platform
+import shutil
+import site
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+from .. import files
+from ..errors import SetupError
+from ..runtimes import BACKENDS
+
+PACKAGES = ("nvidia-pytriton==0.7.0", "numpy==1.26.4")
+_PYTHON = "{}.{}".format(*sys.version_info)
+_ELSEWHERE = "point the workbench at a server: set WORKBENCH_URL, or call wb.connect(url). wb.local needs no server."
+
+
+def check_platform() -> None:
+    if sys.platform != "linux":
+        way = "Run the workbench inside WSL2" if sys.platform == "win32" else "Run Triton on a Linux machine"
+        raise SetupError(f"the local Triton runs only on Linux. {way}, or {_ELSEWHERE}")
+    if sys.version_info >= (3, 13):
+        raise SetupError(
+            "the local Triton needs numpy 1.x, which stops at Python 3.12. "
+            f"Use Python 3.11 or 3.12 (make lab builds 3.12 through conda), or {_ELSEWHERE}"
+        )
+    libc, version = platform.libc_ver()
+    if libc != "glibc" or tuple(map(int, version.split(".")[:2])) < (2, 35):
+        raise SetupError(f"the local Triton needs glibc 2.35 (Ubuntu 22.04, Debian 12) or newer. Upgrade, or {_ELSEWHERE}")
+
+
+def _libpython() -> Path:
+    name = f"libpython{_PYTHON}.so.1.0"
+    for folder in (Path(sys.base_prefix, "lib"), Path(sysconfig.get_config_var("LIBDIR") or "")):
+        if (folder / name).exists():
+            return folder
+    raise SetupError(
+        f"the local Triton needs {name}, which this Python lacks. Install it (apt install libpython{_PYTHON}), "
+        f"use conda's Python, or {_ELSEWHERE}"
+    )
+
+
+def folder() -> Path:
+    return files.cache_dir() / f"triton-2.51-python{_PYTHON}"
+
+
+def install() -> Path:
+    """The runtime's folder. It appears whole or not at all, and one kernel installs while the others wait."""
+    check_platform()
+    target = folder()
+    if not target.exists():
+        with files.lock(target), files.os_errors("install the local Triton in", target):
+            if not target.exists():
+                _download(target)
+    return target
+
+
+def _download(target: Path) -> None:
+    for stale in target.parent.glob(f"{target.name}.partial-*"):
+        shutil.rmtree(stale, ignore_errors=True)
+    stage = target.with_name(f"{target.name}.partial-{os.getpid()}")
+    print("Installing the local Triton, once (a 75 MB download)...", file=sys.stderr)
+    try:
+        python = sys.executable
+        if importlib.util.find_spec("pip") is None:  # uv's environments have none
+            venv.create(stage / "pip", with_pip=True, symlinks=True)
+            python = str(stage / "pip/bin/python")
+        command = [python, "-m", "pip", "install", "-q", "--no-deps", "--no-user", "--only-binary=:all:", "--retries=2"]
+        done = subprocess.run([*command, "--target", stage / "site", *PACKAGES], capture_output=True, text=True, timeout=1500)
+        if done.returncode:
+            raise SetupError(
+                f"the local Triton did not download ({done.stderr.strip().splitlines()[-1]}). Offline? On a connected "
+                f"Linux machine with Python {_PYTHON}, run: pip download --no-deps {' '.join(PACKAGES)} -d wheels. "
+                "Copy that folder here, and set PIP_NO_INDEX=1 and PIP_FIND_LINKS to it."
+            )
+        root = stage / "site/pytriton/tritonserver"
+        stub = root / "backends/python/triton_python_backend_stub"
+        shutil.copyfile(root / "python_backend_stubs" / _PYTHON / stub.name, stub)
+        for program in (stub, root / "bin/tritonserver"):
+            program.chmod(0o755)
+        (stage / "site").rename(target)
+    except subprocess.SubprocessError as error:
+        raise SetupError(f"the local Triton did not install: {error}") from None
+    finally:
+        shutil.rmtree(stage, ignore_errors=True)
+
+
+def lay_out(home: Path) -> tuple[list[str], dict[str, str]]:
+    """Make one server's Python environment and backends under `home`. Returns its command and its variables."""
+    runtime = home / "runtime"
+    runtime.symlink_to(install())  # a plain path, wherever the cache is
+    root = runtime / "pytriton/tritonserver"
+
+    # Models see numpy 1.x first, and the notebook's packages behind it.
+    venv.create(home / "python", symlinks=True)
+    sites = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
+    paths = [path for path in sys.path if path in sites or path in os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    paths = [str(Path(path).absolute()) for path in paths if path] + [str(Path(__file__).parents[2])]
+    lines = [str(runtime), f"import site; [site.addsitedir(path) for path in {paths!a}]"]
+    (home / f"python/lib/python{_PYTHON}/site-packages/workbench.pth").write_text("\n".join(lines))
+
+    (home / "backends").mkdir()
+    (home / "backends/python").symlink_to(root / "backends/python")
+    for name in BACKENDS:
+        (home / "backends" / name).mkdir()
+        (home / "backends" / name / "model.py").write_text(
+            f"from {__package__}.backend import RuntimeModel\n\n\n"
+            f"class TritonPythonModel(RuntimeModel):\n    backend = {name!r}\n"
+        )
+    command = [str(root / "bin/tritonserver"), f"--backend-directory={home / 'backends'}", f"--cache-directory={root / 'caches'}"]
+    return command, {
+        "PATH": os.pathsep.join([str(home / "python/bin"), os.environ.get("PATH", "")]),
+        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(_libpython()), os.environ.get("LD_LIBRARY_PATH")])),
+        "PYTHONUTF8": "1",
+    }

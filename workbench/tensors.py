@@ -1,0 +1,274 @@
+"""Triton's datatypes: converting values to them without changing any, and their wire format."""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .errors import FormatError, InputError, nearest
+
+Buffer = bytes | bytearray | memoryview
+
+DTYPES: dict[str, np.dtype] = {
+    name: np.dtype(code)
+    for name, code in {
+        **{"BOOL": "?", "UINT8": "u1", "UINT16": "<u2", "UINT32": "<u4", "UINT64": "<u8"},
+        **{"INT8": "i1", "INT16": "<i2", "INT32": "<i4", "INT64": "<i8"},
+        # numpy has no bfloat16, so float32 holds its values.
+        **{"BF16": "<f4", "FP16": "<f2", "FP32": "<f4", "FP64": "<f8", "BYTES": "O"},
+    }.items()
+}
+DATATYPES = {dtype: name for name, dtype in DTYPES.items() if name != "BF16"}
+MAX_BYTES = 2**31 - 1  # the most that protobuf, and so Triton, takes in one message
+
+_LENGTH = struct.Struct("<I")
+
+
+def datatype_of(kind: Any) -> str:
+    """Triton's name for a datatype given as "FP32", "TYPE_FP32", "float32", `np.float32` or `str`."""
+    if isinstance(kind, str):
+        name = kind.upper().removeprefix("TYPE_")
+        name = {"STRING": "BYTES", "BFLOAT16": "BF16"}.get(name, name)
+        if name in DTYPES:
+            return name
+    try:
+        dtype = np.dtype(kind)
+        if dtype.name == "bfloat16":
+            return "BF16"
+        return "BYTES" if dtype.kind in "OSUT" else DATATYPES[dtype.newbyteorder("<")]
+    except (TypeError, KeyError):
+        raise InputError(f"Triton has no datatype {kind}. {nearest(str(kind), DTYPES)}") from None
+
+
+def as_array(value: Any, text: bool = False) -> np.ndarray:
+    """An array with exactly the values of a list, a pandas object, a torch tensor or a scalar."""
+    if isinstance(value, np.ndarray):
+        if type(value) is not np.ndarray and np.ma.is_masked(value):
+            raise refusal(np.ma.getdata(value), np.ma.getmaskarray(value), "is masked. Fill it with .filled(value)")
+        if value.dtype == object and value.size and isinstance(value.flat[0], np.ndarray | list | tuple):
+            return as_array(value.tolist(), text)  # a column of rows
+        return np.asarray(value)
+    if hasattr(value, "detach"):
+        value = value.detach().cpu()
+        return (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
+    if hasattr(value, "iloc"):
+        # Columns of several types, and integers with gaps, would otherwise meet in float64 and lose digits.
+        kinds = set(value.dtypes) if value.ndim == 2 else {value.dtype}
+        plain = len(kinds) == 1 and isinstance(kinds.pop(), np.dtype)
+        return as_array(value.to_numpy(None if plain else object), text)
+    if isinstance(value, bytearray | memoryview) and text:
+        value = bytes(value)
+    try:
+        array = np.array(value, dtype=object) if text else np.asarray(value)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise _ragged(value) or InputError(f"cannot be read as an array: {error}") from None
+    if array.dtype.kind in "SU" or (array.dtype.kind == "f" and array.size and np.abs(array).max() >= 2.0**53):
+        return np.array(value, dtype=object)  # numpy's common type would trim NULs or round large integers
+    return array
+
+
+def _ragged(value: Any, path: str = "") -> InputError | None:
+    """Name the first row of a nested list whose shape is not that of its neighbours."""
+    shapes = []
+    for index, row in enumerate(value if isinstance(value, list | tuple) else ()):
+        try:
+            shapes.append(np.shape(row))
+        except ValueError:
+            return _ragged(row, f"{path}{index}, ")
+        except (TypeError, RuntimeError):
+            return None
+        if shapes[-1] != shapes[0]:
+            return InputError(
+                f"the rows are ragged: row {path}{index} has shape {shapes[-1]} where row {path}0 has {shapes[0]}. "
+                "Make them equal, or use map(), which takes rows of different lengths."
+            )
+    return None
+
+
+def refusal(array: np.ndarray, bad: Any, reason: str) -> InputError:
+    """An error about the first value that `bad` marks. Its `row` is that value's place on axis 0."""
+    flat = int(np.argmax(bad))
+    value = array.flat[flat]
+    error = InputError(f"the value {value.item() if isinstance(value, np.generic) else value!r:.60} {reason}.")
+    if array.ndim:
+        error.row = flat // (array.size // len(array))
+    return error
+
+
+def convert(value: Any, datatype: str) -> np.ndarray:
+    """`value` in a datatype. Floats may round to narrower floats; any other change of a value is an error."""
+    dtype = DTYPES[datatype]
+    if datatype == "BYTES":
+        array = as_array(value, text=True)
+        return objects(_utf8(array)).reshape(array.shape)
+    array = as_array(value)
+    if array.dtype == dtype and datatype != "BF16":
+        return array
+    if array.dtype.kind == "O":
+        array = _unbox(array, datatype)
+    elif array.dtype.name == "bfloat16":
+        array = array.astype(np.float32)
+    elif array.dtype.kind not in "biuf":
+        raise InputError(f"expected numbers for {datatype}, got {array.dtype} values. Convert them first.")
+    with np.errstate(all="ignore"):
+        result = _round_bf16(array) if datatype == "BF16" else array.astype(dtype)
+        if array.dtype.kind == "f" and dtype.kind == "f":
+            bad = np.isinf(result)
+            if bad.any() and (bad := bad & np.isfinite(array)).any():
+                raise refusal(array, bad, f"is too large for {datatype}. Scale or clip the data")
+        elif (bad := _changed(array, result)).any():
+            raise refusal(array, bad, _inexact(datatype))
+    return result
+
+
+def _inexact(datatype: str) -> str:
+    return f"does not fit {datatype} exactly. Round, clip or cast the data yourself if that is meant"
+
+
+def _changed(source: np.ndarray, result: np.ndarray) -> np.ndarray:
+    bad = (result != source) | (result.astype(source.dtype) != source)
+    if source.dtype.kind != result.dtype.kind:
+        for real, whole in ((source, result), (result, source)):
+            if real.dtype.kind == "f" and whole.dtype.kind in "iu":  # some processors saturate at the top
+                bad = bad | (real >= np.float64(np.iinfo(whole.dtype).max + 1))
+    return np.asarray(bad)
+
+
+def _unbox(array: np.ndarray, datatype: str) -> np.ndarray:
+    """Python numbers as a numeric array, checked one by one."""
+    dtype = np.dtype(np.float64) if DTYPES[datatype].kind == "f" else DTYPES[datatype]
+    result = np.empty(array.size, dtype)
+    for index, item in enumerate(array.flat):
+        item = item.item() if isinstance(item, np.generic) else item
+        reason = f"is not a number, as {datatype} needs. Fill or drop it"
+        if isinstance(item, int | float):
+            try:
+                result[index] = item
+                if result[index].item() == item or (dtype.kind == "f" and math.isnan(item)):
+                    continue
+            except (OverflowError, ValueError):
+                pass
+            reason = _inexact(datatype)
+        raise _ragged(array.tolist()) or refusal(array, np.arange(array.size) == index, reason)
+    return result.reshape(array.shape)
+
+
+def _round_bf16(array: np.ndarray) -> np.ndarray:
+    """Round to eight significant bits, ties to even, in one step: going through float32 would round twice."""
+    wide = array.astype(np.float64)
+    exponent = np.maximum(np.frexp(wide)[1], -125) - 8
+    return np.asarray(np.ldexp(np.rint(np.ldexp(wide, -exponent)), exponent)).astype(np.float32)
+
+
+def _utf8(array: np.ndarray) -> list[bytes]:
+    items = array.ravel().tolist()
+    kinds = set(map(type, items))
+    if kinds <= {bytes}:
+        return items
+    try:
+        return list(map(str.encode, items))
+    except (TypeError, UnicodeEncodeError):
+        pass
+    for index, item in enumerate(items):
+        try:
+            items[index] = item.encode() if isinstance(item, str) else bytes(item if isinstance(item, Buffer) else None)  # type: ignore[arg-type]
+        except (TypeError, UnicodeEncodeError):
+            reason = "is not valid text or bytes, as BYTES needs. Fill or drop it, or convert it with str()"
+            raise _ragged(array.tolist()) or refusal(array, np.arange(array.size) == index, reason) from None
+    return items
+
+
+def objects(items: Sequence[Any]) -> np.ndarray:
+    """A flat object array of these items, whatever they are."""
+    return np.fromiter(items, object, len(items))
+
+
+def item_size(datatype: str) -> int:
+    return 2 if datatype == "BF16" else DTYPES[datatype].itemsize
+
+
+def wire_size(array: np.ndarray, datatype: str) -> int:
+    """How many bytes an array will take in a request, without copying it."""
+    if datatype == "BYTES":
+        return 4 * array.size + sum(map(len, array.flat))
+    return array.size * item_size(datatype)
+
+
+def to_wire(array: np.ndarray, datatype: str) -> Buffer:
+    """The bytes of a converted array: a view of it where its layout allows."""
+    if datatype == "BYTES":
+        return _frame(array.ravel().tolist())
+    if datatype == "BF16":
+        array = (array.view("<u4") >> 16).astype("<u2")
+    return array.tobytes() if array.nbytes < 16384 else np.ascontiguousarray(array).data.cast("B")
+
+
+def _frame(items: list[bytes]) -> bytes:
+    lengths = np.fromiter(map(len, items), "<u4", len(items))
+    parts = [b""] * (2 * len(items))
+    parts[::2] = lengths.view("V4").tolist()
+    parts[1::2] = items
+    return b"".join(parts)
+
+
+def from_wire(raw: Buffer, datatype: str, shape: Sequence[int]) -> np.ndarray:
+    """A writable, aligned array: a view of `raw` where that is one."""
+    count = math.prod(shape)
+    if datatype == "BYTES":
+        return decode_bytes(raw, count).reshape(shape)
+    dtype = np.dtype("<u2") if datatype == "BF16" else DTYPES[datatype]
+    if len(raw) != count * dtype.itemsize:
+        raise FormatError(
+            f"{count * dtype.itemsize} bytes expected for {datatype} of shape {list(shape)}, {len(raw)} received."
+        )
+    array = np.ndarray(shape, dtype, raw)
+    if datatype == "BF16":
+        return np.asarray(array.astype("<u4") << 16).view("<f4")
+    if datatype == "BOOL":
+        return array.view("u1").astype(bool)
+    return array if array.flags.behaved else array.copy()
+
+
+def encode(array: Any, datatype: Any = None) -> bytes:
+    """The bytes that Triton expects for an array, in its own datatype or in the one given."""
+    datatype = datatype_of(as_array(array).dtype if datatype is None else datatype)
+    return encode_bytes(array) if datatype == "BYTES" else bytes(to_wire(convert(array, datatype), datatype))
+
+
+def decode(raw: Buffer, datatype: Any, shape: Sequence[int]) -> np.ndarray:
+    """The array that `raw` holds. BF16 comes back as float32, and BYTES as an object array of `bytes`."""
+    if not all(hasattr(size, "__index__") and size >= 0 for size in shape):
+        raise InputError(f"a shape is made of whole numbers from 0 up, got {shape!r}.")
+    return from_wire(memoryview(raw).toreadonly().cast("B") if len(raw) else b"", datatype_of(datatype), tuple(shape))
+
+
+def encode_bytes(values: Any) -> bytes:
+    """Strings in the BYTES wire format: for each, a little-endian 32-bit length and then its UTF-8 bytes."""
+    try:
+        return _frame(_utf8(as_array(values, text=True)))
+    except InputError as error:
+        raise error if error.row is None else error.about(f"row {error.row}") from None
+
+
+def decode_bytes(raw: Buffer, count: int | None = None) -> np.ndarray:
+    """The elements of a BYTES tensor, as a flat object array of `bytes`. `count` is how many there must be."""
+    data, items, end, length_at = bytes(raw), [], 0, _LENGTH.unpack_from
+    size = len(data)
+    try:
+        while end < size:
+            start = end + 4
+            end = start + length_at(data, end)[0]
+            items.append(data[start:end])
+    except struct.error:
+        raise FormatError(f"BYTES element {len(items)} is cut off inside its length, at byte {end}.") from None
+    if end > size:
+        raise FormatError(
+            f"BYTES element {len(items) - 1} at byte {start - 4} states {end - start} bytes, but {size - start} remain."
+        )
+    if count is not None and count != len(items):
+        raise FormatError(f"{count} BYTES elements expected, {len(items)} received.")
+    return objects(items)
