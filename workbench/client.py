@@ -12,8 +12,17 @@ from typing import TYPE_CHECKING, Any
 from . import files
 from .config import layout
 from .display import Shown, Table
-from .errors import ConfigError, DeadlineError, ExistsError, InputError, ModelError, NotFoundError, UnavailableError
-from .errors import WorkbenchError, unknown
+from .errors import (
+    ConfigError,
+    DeadlineError,
+    ExistsError,
+    InputError,
+    ModelError,
+    NotFoundError,
+    UnavailableError,
+    WorkbenchError,
+    unknown,
+)
 from .files import StrPath
 from .model import Model
 from .server.process import Server, owner
@@ -58,14 +67,19 @@ class Client(Shown):
 
     def _relist(self, timeout: float | None = None) -> None:
         with contextlib.suppress(WorkbenchError):  # a gateway may let only inference through
-            self._list(timeout)
+            self.index(timeout)
 
-    def _list(self, timeout: float | None = None) -> list[dict[str, Any]]:
+    def index(self, timeout: float | None = None) -> list[dict[str, Any]]:
+        """What `models` shows, as plain dicts."""
         index = self.transport.ask("RepositoryIndex", timeout).get("models", [])
         listed = {entry["name"] for entry in index if entry.get("state") == "READY"}
         with contextlib.suppress(WorkbenchError):  # only the statistics know of uploaded models
             served = self.transport.ask("ModelStatistics", timeout).get("model_stats", ())
-            extra = [{"name": s["name"], "version": s["version"], "state": "READY"} for s in served if s["name"] not in listed]
+            extra = [
+                {"name": s["name"], "version": s["version"], "state": "READY"}
+                for s in served
+                if s["name"] not in listed
+            ]
             index = [entry for entry in index if entry["name"] not in {e["name"] for e in extra}] + extra
         blank = {"name": "", "version": "", "state": "NOT LOADED", "reason": ""}
         self._index = sorted((blank | entry for entry in index), key=lambda e: (e["name"], int(e["version"] or 0)))
@@ -93,7 +107,7 @@ class Client(Shown):
         """One row for each model version: its name, version, state and, if it is not ready, the reason."""
         import pandas as pd
 
-        return pd.DataFrame(self._list(), columns=["name", "version", "state", "reason"])
+        return pd.DataFrame(self.index(), columns=["name", "version", "state", "reason"])
 
     def statistics(self, name: str = "") -> pd.DataFrame:
         """Counts and mean times since each model version was loaded, from everybody's requests."""
@@ -111,7 +125,7 @@ class Client(Shown):
     def model(self, name: str | None = None, version: int | str | None = None) -> Model:
         """A model by name, pinned to `version` if one is given. A server with one model needs no name."""
         if name is None:
-            ready = {entry["name"] for entry in self._list() if entry["state"] == "READY"}
+            ready = self.ready_models()
             if len(ready) != 1:
                 raise InputError(f"name one of the models of {self.url}: {sorted(ready)}.")
             name = ready.pop()
@@ -126,7 +140,9 @@ class Client(Shown):
         self._relist()
         entries = [entry for entry in self._index if entry["name"] == name]
         if not entries:
-            return unknown("model", name, dict.fromkeys(entry["name"] for entry in self._index)) if self._index else None
+            return (
+                unknown("model", name, dict.fromkeys(entry["name"] for entry in self._index)) if self._index else None
+            )
         if ready := [entry["version"] for entry in entries if entry["state"] == "READY"]:
             return NotFoundError(f"model {name!r} has no version {version} ready. It serves {', '.join(ready)}.")
         reason = entries[0]["reason"] or entries[0]["state"].lower()
@@ -143,47 +159,62 @@ class Client(Shown):
 
     def load(self, name: str, config: Config | None = None, timeout: float = _LOAD_SECONDS) -> Model:
         """Load or reload a model from the server's repository; with `config` in place of its file's, if given."""
-        uploaded = getattr(self.transport, "uploads", {}).get(name)
-        if config is None and uploaded is None and (self.url, name) in _overridden:
-            self.unload(name)  # a plain load would keep the override
-        parameters = dict(uploaded or {})
+        parameters = dict(getattr(self.transport, "uploads", {}).get(name, {}))
         if config is not None:
             if not (config.input and config.output):
                 raise ConfigError(f"model {name!r}: the config must be whole. Use model.config.replace(...).")
             parameters["config"] = json.dumps(config.replace(name=name).to_dict())
-        model = self._load(name, parameters, timeout)
-        if config is not None:
-            _overridden.add((self.url, name))
-        return model
+            _overridden.add((self.server or self.url, name))
+        elif not parameters and (self.server or self.url, name) in _overridden:
+            # A plain load would keep the override. An unload drops it, but takes the model's ensembles down too.
+            ready = self.ready_models()
+            self.unload(name, timeout)
+            self._load(name, {}, timeout)
+            for other in sorted(ready - self.ready_models()):
+                self._load(other, self.transport.uploads.get(other, {}), timeout)
+            return self.model(name)
+        return self._load(name, parameters, timeout)
+
+    def ready_models(self) -> set[str]:
+        return {entry["name"] for entry in self.index() if entry["state"] == "READY"}
 
     def _load(self, name: str, parameters: dict[str, Any], timeout: float) -> Model:
         server = self.server
         since = len(server.log) if server else 0
+        if server and not parameters:
+            server.require_source(name)
         try:
-            self.transport.ask("RepositoryModelLoad", timeout, model_name=name, **({"parameters": parameters} if parameters else {}))
+            self.transport.ask(
+                "RepositoryModelLoad", timeout, model_name=name, **({"parameters": parameters} if parameters else {})
+            )
         except (ModelError, NotFoundError, UnavailableError) as error:
-            if "poll from" in str(error) and not parameters and (missing := self._missing(name)) and name not in self._ipython_key_completions_():
-                raise missing.about(self.url) from None
-            if server and "poll from" in str(error):
-                error.args = (server.cause(name, since),)
+            if "poll from" in str(error):  # all that Triton tells a client of a missing folder or a bad config
+                if not parameters:
+                    self._require(name)
+                error.args = (server.cause(name, since) if server else str(error),)
             raise error.about(f"model {name!r} did not load") from None
         self._relist()
         return self.model(name)
 
+    def _require(self, name: str) -> None:
+        if name not in (names := dict.fromkeys(entry["name"] for entry in self.index())):
+            raise unknown("model", name, names).about(self.url) from None
+
     def unload(self, name: str, timeout: float = _LOAD_SECONDS) -> None:
         """Unload a model, and wait until it is gone."""
-        if name not in {entry["name"] for entry in self._list()}:
-            raise (self._missing(name) or unknown("model", name, ())).about(self.url)
+        self._require(name)
         self.transport.ask("RepositoryModelUnload", timeout, model_name=name)
-        _overridden.discard((self.url, name))
+        _overridden.discard((self.server or self.url, name))
         self.transport.uploads.pop(name, None)
         deadline = time.monotonic() + timeout
-        while any(entry["name"] == name and entry["state"] in ("READY", "UNLOADING") for entry in self._list()):
+        while any(entry["name"] == name and entry["state"] in ("READY", "UNLOADING") for entry in self.index()):
             if time.monotonic() > deadline:
                 raise DeadlineError(f"model {name!r} is still unloading after {timeout:g} s.")
             time.sleep(0.02)
 
-    def upload(self, folder: StrPath, name: str | None = None, overwrite: bool = False, timeout: float = _LOAD_SECONDS) -> Model:
+    def upload(
+        self, folder: StrPath, name: str | None = None, overwrite: bool = False, timeout: float = _LOAD_SECONDS
+    ) -> Model:
         """Send a model folder to the server and load it. It stays until it is unloaded, or the server restarts.
 
         Replacing a model that is live on someone else's server needs `overwrite=True`.
@@ -235,14 +266,16 @@ class Client(Shown):
         return f"Client of {self.url}", self._about, Table(["model", "version", "state"], rows)
 
 
-_overridden: set[tuple[str, str]] = set()  # the servers and models that this process has given another config
+_overridden: set[tuple[Any, str]] = set()  # the servers and models that this process has given another config
 
 
 def counters(entry: Mapping[str, Any]) -> dict[str, int]:
     """One model version's statistics, flat. Times are sums in nanoseconds."""
     stats = entry.get("inference_stats", {})
     times = {stage: int(stats.get(key, {}).get("ns", 0)) for stage, key in (STAGES | {"total": "success"}).items()}
-    counts = {name: int(stats.get(key, {}).get("count", 0)) for name, key in (("requests", "success"), ("failed", "fail"))}
+    counts = {
+        name: int(stats.get(key, {}).get("count", 0)) for name, key in (("requests", "success"), ("failed", "fail"))
+    }
     return times | counts | {f"{name}s": int(entry.get(f"{name}_count", 0)) for name in ("inference", "execution")}
 
 
@@ -268,7 +301,13 @@ def connect(
     url = getattr(url, "http_url", url)
     if not isinstance(url, str):
         raise InputError(f"expected a URL such as http://localhost:8000, got {type(url).__name__}.")
-    options = {"timeout": timeout, "ca_file": ca_file, "cert_file": cert_file, "key_file": key_file, "compression": compression}
+    options = {
+        "timeout": timeout,
+        "ca_file": ca_file,
+        "cert_file": cert_file,
+        "key_file": key_file,
+        "compression": compression,
+    }
 
     def attempt(url: str) -> tuple[Client, WorkbenchError | None]:
         address = Address.parse(url, headers, token, channel_options=list(dict(channel_options).items()), **options)
@@ -293,5 +332,5 @@ def _transport(address: Address, config: Config | None, shared_memory: bool) -> 
         raise InputError("config= is for mindspore:// servers. Triton reports its own.")
     wire: Any = Http
     if address.scheme.startswith("grpc"):
-        from .transports.grpc import Grpc as wire  # type: ignore[no-redef]
+        from .transports.grpc import Grpc as wire
     return SharedMemory(wire(address)) if shared_memory else wire(address)

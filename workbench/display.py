@@ -18,10 +18,6 @@ class Table:
     header: Sequence[str]
     rows: Sequence[Sequence[Any]]
 
-    @classmethod
-    def of(cls, frame: Any) -> Table:
-        return cls(list(frame.columns), frame.astype(object).to_numpy().tolist())
-
     def cells(self) -> list[list[str]]:
         return [[number(cell) if isinstance(cell, float) else str(cell) for cell in row] for row in self.rows]
 
@@ -97,16 +93,11 @@ class Shown:
         return html(*self._view())
 
 
-def csv_text(value: Any) -> Any:
-    """Keep a spreadsheet from reading text as a formula."""
-    return f"'{value}" if isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@")) else value
-
-
 class Progress:
     """A bar that appears once work has taken a second, in a terminal or a notebook, and leaves nothing behind."""
 
     def __init__(self, label: str, total: float | None, unit: str, show: bool | None = None) -> None:
-        notebook = "ipykernel" in sys.modules
+        notebook = type(sys.stdout).__module__.startswith("ipykernel")
         self._file = sys.stdout if notebook else sys.stderr
         self._due = time.monotonic() + (0 if show else 1)
         self._show = (notebook or self._file.isatty()) if show is None else show

@@ -91,7 +91,9 @@ class Model(Shown):
                 raise InputError(f"parameter {key!r} must be text, a bool or a 64-bit number, got {value!r:.40}.")
         chosen = self.signature.choose(outputs or (self.outputs.names if top_k else None))
         repeatable = not values.get("sequence_id")
-        return Call(self.name, self._plain.version, chosen, str(request_id), json.dumps(values), int(top_k or 0), repeatable)
+        return Call(
+            self.name, self._plain.version, chosen, str(request_id), json.dumps(values), int(top_k or 0), repeatable
+        )
 
     def decode(self, raw: Any, call: Call, rows: int | None) -> Reply:
         reply = self.transport.decode(raw)
@@ -139,7 +141,9 @@ class Model(Shown):
                     self.require_plain(call)
                     fitting = signature.for_values(inputs)
                     arrays, rows = fitting.fit(inputs)
-                    raw = self.transport.send(self.transport.prepare(call, arrays, fitting.datatypes), self._timeout(timeout))
+                    raw = self.transport.send(
+                        self.transport.prepare(call, arrays, fitting.datatypes), self._timeout(timeout)
+                    )
                     break
                 except (InputError, NotFoundError, ModelError) as error:
                     ran = isinstance(error, ModelError) and call is not None and not call.repeatable
@@ -198,12 +202,16 @@ class Model(Shown):
         except WorkbenchError as error:
             raise error.about(f"model {self.name!r}") from error.__cause__
 
-    def stream(self, *inputs: Any, outputs: Names = None, timeout: float | None = None, **options: Any) -> Iterator[Result]:
+    def stream(
+        self, *inputs: Any, outputs: Names = None, timeout: float | None = None, **options: Any
+    ) -> Iterator[Result]:
         """Send one request to a decoupled model, and yield its replies. `timeout` is for the whole stream."""
         try:
             self.refresh()
             call, (arrays, _) = self._call(outputs, options), self.signature.fit(inputs)
-            raws = self.transport.stream(self.transport.prepare(call, arrays, self.signature.datatypes), self._timeout(timeout))
+            raws = self.transport.stream(
+                self.transport.prepare(call, arrays, self.signature.datatypes), self._timeout(timeout)
+            )
         except WorkbenchError as error:
             raise error.about(f"model {self.name!r}") from None
 
@@ -255,7 +263,10 @@ class Model(Shown):
             for spec in specs
         ]
         steps = [
-            (step.get("model_name"), *(", ".join(sorted(step.get(side, {}).values())) for side in ("input_map", "output_map")))
+            (
+                step.get("model_name"),
+                *(", ".join(sorted(step.get(side, {}).values())) for side in ("input_map", "output_map")),
+            )
             for step in config.get("ensemble_scheduling", {}).get("step", ())
         ]
         return (

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import zipfile
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import tensors
+from . import display, files, tensors
 from .display import Shown, Table, number, preview
 from .errors import FormatError, InputError, unknown
+from .files import StrPath
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -88,11 +91,41 @@ class Result(Shown, Mapping[str, np.ndarray]):
         text, records = self.text(name), []
         try:
             for (row, rank), entry in np.ndenumerate(text.reshape(-1, text.shape[-1])):
-                score, index, label = (*entry.split(":", 2), None)[:3]
-                records.append((row, rank + 1, int(index), label, float(score)))
+                score, index, *label = entry.split(":", 2)
+                records.append((row, rank + 1, int(index), label[0] if label else None, float(score)))
         except (ValueError, TypeError):
             raise InputError(f"model {self.model!r}: labels() reads the answer to infer(..., top_k=k).") from None
         return pd.DataFrame(records, columns=["row", "rank", "index", "label", "score"])
+
+    def save(self, path: StrPath, overwrite: bool = False) -> Path:
+        """Write the outputs to a `.npz` file or, under any other ending, as their raw bytes one after another.
+
+        An archive holds no pickles: text is stored as `str`, and rows of several shapes as `name/0`, `name/1`, ...
+        """
+        archive = Path(path).suffix.lower() == ".npz"
+        arrays: dict[str, np.ndarray] = {}
+        for name, array in self.items():
+            array = self.text(name) if archive and (array[0] if _is_ragged(array) else array).dtype == object else array
+            arrays |= (
+                {f"{name}/{index}": row for index, row in enumerate(array)} if _is_ragged(array) else {name: array}
+            )
+        with files.atomic(path, overwrite) as scratch, scratch.open("wb") as file:
+            if not archive:
+                file.writelines(map(tensors.encode, arrays.values()))
+                return Path(path)
+            with zipfile.ZipFile(file, "w") as members:  # np.savez cannot take an output named "file"
+                for name, array in arrays.items():
+                    if array.dtype == object and any(text.endswith("\0") for text in array.flat):
+                        raise InputError(
+                            f"output {name!r} has text that ends in NUL, which .npz drops. Save it as .bin."
+                        )
+                    with members.open(f"{name}.npy", "w", force_zip64=True) as member:
+                        np.save(member, array.astype(str) if array.dtype == object else array)
+        return Path(path)
+
+    def preview(self, values: int = 100) -> str:
+        """The text repr, with this many values of each output."""
+        return display.text(*self._view(values))
 
     def _view(self, values: int = 6) -> tuple[Any, ...]:
         def row(name: str, array: np.ndarray) -> tuple[str, ...]:

@@ -62,7 +62,9 @@ class Rows:
         limit = self.signature.max_batch_size
         positive(whole=True, batch_size=asked)
         if asked is not None and asked > max(limit, 1):
-            raise InputError(f"batch_size={asked} is more than the max_batch_size of {limit}. Use at most {max(limit, 1)}.")
+            raise InputError(
+                f"batch_size={asked} is more than the max_batch_size of {limit}. Use at most {max(limit, 1)}."
+            )
         return asked or max(min(usual or limit, limit, _REQUEST_BYTES // self.row_bytes), 1)
 
     def batches(self, size: int, sort: bool = True) -> Iterator[Batch]:
@@ -101,7 +103,9 @@ class Rows:
         fitted = fit_row(shape, dims)
         if fitted is None and spec.name in self.pad:  # padding can fill up a fixed size too
             fitted = fit_row(shape, tuple(1 if dim == 1 else -1 for dim in dims))
-            fitted = None if fitted is None or any(0 < d < size for size, d in zip(fitted, dims, strict=True)) else fitted
+            fitted = (
+                None if fitted is None or any(0 < d < size for size, d in zip(fitted, dims, strict=True)) else fitted
+            )
         if fitted is None:
             raise misfit(shape, dims, "axis 0 to count rows, each of shape")
         return fitted
@@ -140,7 +144,7 @@ class Rows:
                     raise error.about(f"pad= for input {spec.name!r}") from None
                 batch.arrays[spec.name] = padded = np.full((len(rows), *shape), value, value.dtype)
                 for place, row in enumerate(rows):
-                    padded[(place, *map(slice, column[row].shape))] = column[row]
+                    padded[place, ...][tuple(slice(size) for size in column[row].shape)] = column[row]
         return batch
 
 
@@ -151,7 +155,11 @@ def _take(column: Any, places: Any) -> Any:
 
 
 def _count(spec: TensorSpec, column: Any) -> int:
-    if isinstance(column, str | bytes | Mapping | set) or not hasattr(column, "__len__") or getattr(column, "ndim", 1) == 0:
+    if (
+        isinstance(column, str | bytes | Mapping | set)
+        or not hasattr(column, "__len__")
+        or getattr(column, "ndim", 1) == 0
+    ):
         raise InputError(f"input {spec.name!r}: expected rows, got one {type(column).__name__}. Put it in a list.")
     return len(column)
 

@@ -51,6 +51,13 @@ class Specs(tuple[TensorSpec, ...]):
         return self.names
 
 
+class Samples(dict[str, Any]):
+    """Inputs by name, read from files. Axis 0 counts rows, also for `infer` on a model that does not batch."""
+
+    note = ""  # what was done to the values, such as the scaling of pixels
+    names: Sequence[str] = ()  # the file of each row, where each has its own
+
+
 def matches(shape: Sequence[int], dims: Sequence[int]) -> bool:
     return len(shape) == len(dims) and all(dim in (size, -1) for size, dim in zip(shape, dims, strict=True))
 
@@ -73,7 +80,7 @@ def fit_row(shape: Shape, dims: Shape) -> Shape | None:
 
 
 @lru_cache(maxsize=4096)
-def _fit_request(shape: Shape, whole: Shape, batching: bool) -> Shape | None:
+def fit_request(shape: Shape, whole: Shape, batching: bool) -> Shape | None:
     if matches(shape, whole):
         return shape
     if not batching:
@@ -131,7 +138,7 @@ class Signature:
         if self.inputs or not values:
             return self
         named = values[0] if isinstance(values[0], Mapping) else {f"input_{i}": v for i, v in enumerate(values)}
-        inputs = []
+        inputs, rows = [], rows or type(named) is Samples
         for name, value in named.items():
             value = value[0] if rows and isinstance(value, list | tuple) and value else value[:1][0] if rows else value
             array = tensors.as_array(value)
@@ -165,7 +172,7 @@ class Signature:
 
     def convert(self, spec: TensorSpec, value: Any) -> np.ndarray:
         array = tensors.as_array(value, text=spec.datatype == "BYTES")
-        if array.size * 2 > tensors.MAX_BYTES and spec.datatype != "BYTES":
+        if array.size > 2**24 and spec.datatype != "BYTES":
             check_size(tensors.wire_size(array, spec.datatype))
         if array.dtype == np.uint8 and tensors.DTYPES[spec.datatype].kind == "f":
             warnings.warn(
@@ -179,14 +186,20 @@ class Signature:
     def fit(self, values: Sequence[Any]) -> tuple[dict[str, np.ndarray], int | None]:
         """The arrays of one request, and its batch size if the model batches."""
         arrays, rows = {}, None
+        if not self.batching and values and type(values[0]) is Samples:
+            if any(len(column) != 1 for column in values[0].values()):
+                raise InputError("the data has several rows, and the model does not batch. Use map().")
+            values = [{name: column[0] for name, column in values[0].items()}]
         for spec, array in self.bind(values):
             batched = self.batching and spec.name not in self._unbatched
             try:
-                if type(array) is not np.ndarray or tensors.DATATYPES.get(array.dtype) != spec.datatype or (
-                    spec.datatype == "BYTES"
+                if (
+                    type(array) is not np.ndarray
+                    or tensors.DATATYPES.get(array.dtype) != spec.datatype
+                    or (spec.datatype == "BYTES")
                 ):
                     array = self.convert(spec, array)
-                shape = _fit_request(array.shape, spec.shape, batched)
+                shape = fit_request(array.shape, spec.shape, batched)
                 if not array.size and (shape is None or (batched and array.shape[0] == 0) or array.ndim == 1):
                     raise InputError(f"the data is empty; expected shape {list(spec.shape)}.")
                 if shape is None:
@@ -221,7 +234,7 @@ class Signature:
         for name in asked or self._outputs:
             spec, array = self._outputs.get(name), outputs.get(name)
             if array is None:
-                if self.decoupled:
+                if self.decoupled or (outputs and not asked):  # a model may have outputs that it gives only sometimes
                     continue
                 problem = f"the reply lacks output {name!r} (it has {list(outputs)})"
             elif spec is None:

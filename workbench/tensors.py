@@ -115,7 +115,7 @@ def convert(value: Any, datatype: str) -> np.ndarray:
     elif array.dtype.kind not in "biuf":
         raise InputError(f"expected numbers for {datatype}, got {array.dtype} values. Convert them first.")
     with np.errstate(all="ignore"):
-        result = _round_bf16(array) if datatype == "BF16" else array.astype(dtype)
+        result = _narrow(array, datatype)
         if array.dtype.kind == "f" and dtype.kind == "f":
             bad = np.isinf(result)
             if bad.any() and (bad := bad & np.isfinite(array)).any():
@@ -140,16 +140,19 @@ def _changed(source: np.ndarray, result: np.ndarray) -> np.ndarray:
 
 def _unbox(array: np.ndarray, datatype: str) -> np.ndarray:
     """Python numbers as a numeric array, checked one by one."""
-    dtype = np.dtype(np.float64) if DTYPES[datatype].kind == "f" else DTYPES[datatype]
-    result = np.empty(array.size, dtype)
+    rounds = DTYPES[datatype].kind == "f"
+    result = np.empty(array.size, np.float64 if rounds else DTYPES[datatype])
     for index, item in enumerate(array.flat):
         item = item.item() if isinstance(item, np.generic) else item
         reason = f"is not a number, as {datatype} needs. Fill or drop it"
         if isinstance(item, int | float):
             try:
                 result[index] = item
-                if result[index].item() == item or (dtype.kind == "f" and math.isnan(item)):
+                if rounds and isinstance(item, float):
                     continue
+                with np.errstate(over="ignore"):
+                    if (_narrow(result[index], datatype) if rounds else result[index]).item() == item:
+                        continue
             except (OverflowError, ValueError):
                 pass
             reason = _inexact(datatype)
@@ -157,8 +160,10 @@ def _unbox(array: np.ndarray, datatype: str) -> np.ndarray:
     return result.reshape(array.shape)
 
 
-def _round_bf16(array: np.ndarray) -> np.ndarray:
-    """Round to eight significant bits, ties to even, in one step: going through float32 would round twice."""
+def _narrow(array: Any, datatype: str) -> np.ndarray:
+    if datatype != "BF16":
+        return array.astype(DTYPES[datatype])
+    # Eight significant bits, ties to even, in one step: going through float32 would round twice.
     wide = array.astype(np.float64)
     exponent = np.maximum(np.frexp(wide)[1], -125) - 8
     return np.asarray(np.ldexp(np.rint(np.ldexp(wide, -exponent)), exponent)).astype(np.float32)

@@ -49,4 +49,6 @@ class Findings(Shown, list[Finding]):
 
     def _view(self) -> tuple[Any, ...]:
         title = f"{len(self.errors)} error(s), {len(self) - len(self.errors)} warning(s)" if self else "No findings"
-        return title, Table(["where", "severity", "finding"], [(f"{f.file}:{f.line}", f.severity, f.message) for f in self])
+        return title, Table(
+            ["where", "severity", "finding"], [(f"{f.file}:{f.line}", f.severity, f.message) for f in self]
+        )

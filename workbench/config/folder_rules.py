@@ -52,7 +52,9 @@ def faults(c: Any, folder: Path) -> Faults:
     if backend == "tensorflow" and not c.platform and not any(folder.glob("*/model.[sg]*")):
         yield Fault("backend", "TensorFlow needs a platform.", 'Add platform: "tensorflow_savedmodel".')
     if not served:
-        problem = "The version policy selects no version folder." if versions_in(folder) else "There is no version folder."
+        problem = (
+            "The version policy selects no version folder." if versions_in(folder) else "There is no version folder."
+        )
         fix = "An ensemble needs one too: add 1/.gitkeep." if backend == "ensemble" else "Put the model file in 1/."
         yield Fault("version_policy", problem, fix + " Names such as 01 and v1 do not count.")
     elif absent := sorted(set(c.version_policy.specific.versions) - set(served)):

@@ -18,7 +18,11 @@ def config_type(datatype: Any) -> str:
 
 
 def _tensor(spec: TensorSpec, batching: bool) -> dict[str, Any]:
-    tensor = {"name": spec.name, "data_type": config_type(spec.datatype), "dims": list(spec.shape[batching:])}
+    tensor: dict[str, Any] = {
+        "name": spec.name,
+        "data_type": config_type(spec.datatype),
+        "dims": list(spec.shape[batching:]),
+    }
     if not tensor["dims"]:  # Triton has no scalars
         tensor |= {"dims": [1], "reshape": {"shape": []}} if batching else {"dims": [1]}
     return tensor | ({"optional": True} if spec.optional else {})
@@ -50,6 +54,7 @@ def from_graph(graph: Graph, backend: str, max_batch_size: int | None = None) ->
 def from_specs(specs: Mapping[str, Any] | Iterable[Any], batching: bool) -> list[dict[str, Any]]:
     """Tensors from `{name: (datatype, dims)}`, or from another model's specs, whose shapes include the batch axis."""
     tensors = []
+    item: Any
     for item in specs.items() if isinstance(specs, Mapping) else specs:
         if isinstance(item, TensorSpec):
             tensors.append(_tensor(item, batching and item.shape[:1] == (-1,)))

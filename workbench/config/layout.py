@@ -20,9 +20,7 @@ def versions_in(folder: Path) -> list[int]:
 
 
 def is_model(folder: Path) -> bool:
-    return (folder / "config.pbtxt").is_file() or (
-        bool(versions_in(folder)) and not any(folder.glob("*/config.pbtxt"))
-    )
+    return (folder / "config.pbtxt").is_file() or (bool(versions_in(folder)) and not any(folder.glob("*/config.pbtxt")))
 
 
 def files_in(folder: Path) -> dict[str, Path]:

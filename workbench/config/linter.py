@@ -68,9 +68,13 @@ def _model(folder: Path) -> _Subject:
         near = [path.name for path in folder.iterdir() if path.name.lower().startswith("config")]
         fix = f"Rename {near[0]} to config.pbtxt." if near else "Write one with Config.from_model."
         if completes is False or near:
-            subject.faults.append(Fault(1, "There is no config.pbtxt.", fix, "error" if completes is False else "warning"))
+            subject.faults.append(
+                Fault(1, "There is no config.pbtxt.", fix, "error" if completes is False else "warning")
+            )
     if not layout.PLAIN_NAME.fullmatch(folder.name) and text_rules.backend(c) == "python":
-        subject.faults.append(warning("name", f"A Python model named {folder.name!r} may hang the server.", "Rename it."))
+        subject.faults.append(
+            warning("name", f"A Python model named {folder.name!r} may hang the server.", "Rename it.")
+        )
     return subject
 
 

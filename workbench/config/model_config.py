@@ -97,7 +97,9 @@ class Config:
         **options: Any,
     ) -> Config:
         """For any backend, from `{"x": ("FP32", [4])}`: dims leave out the batch axis, unless `max_batch_size` is 0."""
-        config = cls().replace(name=name, backend=backend, max_batch_size=max_batch_size, inputs=inputs, outputs=outputs)
+        config = cls().replace(
+            name=name, backend=backend, max_batch_size=max_batch_size, inputs=inputs, outputs=outputs
+        )
         return config._finish(options)
 
     @classmethod
@@ -106,7 +108,9 @@ class Config:
         return cls().replace(**submarine.fields(description)).replace(**options)
 
     @classmethod
-    def from_registry(cls, registry: StrPath, name: str, version: int, *, overwrite: bool = False, **storage: Any) -> Config:
+    def from_registry(
+        cls, registry: StrPath, name: str, version: int, *, overwrite: bool = False, **storage: Any
+    ) -> Config:
         """Write the `config.pbtxt` of one model version in Submarine's registry, a folder or an `s3://` URL.
 
         Other keywords go to fsspec: `endpoint_url`, `key`, `secret`.
@@ -126,7 +130,7 @@ class Config:
         outputs: Sequence[str] | None = None,
         **options: Any,
     ) -> Config:
-        """Wire each input to the latest earlier output of the same name; `wires={"step.input": "output"}` says otherwise.
+        """Wire each input to the last earlier output of the same name, or as `wires={"step.input": "output"}` says.
 
         Inputs that no step produces become the ensemble's inputs. Outputs that no step takes become its outputs,
         unless `outputs` names them.
@@ -197,8 +201,10 @@ class Config:
         """The fields that differ from another config, or from what a server has live for a `Model`."""
         import pandas as pd
 
-        rows = differences.between(self.proto, other.proto) if isinstance(other, Config) else (
-            differences.with_live(self.proto, other.config.proto)
+        rows = (
+            differences.between(self.proto, other.proto)
+            if isinstance(other, Config)
+            else (differences.with_live(self.proto, other.config.proto))
         )
         return pd.DataFrame(rows, columns=["field", "this", "other"], dtype=object)
 
@@ -244,7 +250,7 @@ class Config:
     def __str__(self) -> str:
         text = text_format.MessageToString(self.proto, use_short_repeated_primitives=True, use_index_order=True)
         text = re.sub(r"\{\n\s*\}", "{}", text)
-        text = re.sub(r'\{\n\s*(key: .*)\n\s*(value: .*)\n\s*\}', r"{ \1 \2 }", text)
+        text = re.sub(r"\{\n\s*(key: .*)\n\s*(value: .*)\n\s*\}", r"{ \1 \2 }", text)
         return re.sub(r"\{\n\s*(.*)\n\s*\}", r"{ \1 }", text)
 
     __repr__ = __str__

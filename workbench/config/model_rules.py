@@ -68,7 +68,9 @@ def _graph(config: Fields, graph: Graph, exact: bool) -> Iterator[Fault]:
             yield Fault("input", f"The model file's input {spec.name!r} is not in the config.", f"Add it: {spec}.")
     names = [spec.name for spec in graph.inputs]
     for name in (name for name in _supplied(config) if name not in names):
-        yield Fault("sequence_batching", f"Triton would feed {name!r}, which the model file lacks.", nearest(name, names))
+        yield Fault(
+            "sequence_batching", f"Triton would feed {name!r}, which the model file lacks.", nearest(name, names)
+        )
 
 
 def _shape(at: str, who: str, tensor: Fields, spec: TensorSpec, batching: bool, exact: bool) -> Iterator[Fault]:

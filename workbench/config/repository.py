@@ -127,7 +127,9 @@ def _interface(config: Config) -> tuple[Any, ...]:
     return text_rules.backend(config.proto), signature.inputs, signature.outputs, config.default_model_filename
 
 
-def _configure(name: str, model: StrPath | None, config: Config | None, old: Config | None, options: dict[str, Any]) -> Config:
+def _configure(
+    name: str, model: StrPath | None, config: Config | None, old: Config | None, options: dict[str, Any]
+) -> Config:
     if config is not None:
         return config.replace(**options, name=name)
     if {"inputs", "outputs"} <= options.keys():
@@ -145,7 +147,9 @@ def _fits(config: Config, model: StrPath | None) -> bool:
     return backend == text_rules.backend(config.proto) and not any(model_rules.faults(config.to_dict(), backend, file))
 
 
-def _payload(model: StrPath | None, config: Config, extra: Iterable[StrPath] | Mapping[str, StrPath]) -> dict[str, Path]:
+def _payload(
+    model: StrPath | None, config: Config, extra: Iterable[StrPath] | Mapping[str, StrPath]
+) -> dict[str, Path]:
     """The files of a version, by their paths inside it."""
     backend, filename = text_rules.backend(config.proto), config.default_model_filename
     path = Path(model or "").expanduser()
@@ -171,7 +175,9 @@ def _payload(model: StrPath | None, config: Config, extra: Iterable[StrPath] | M
         extra = [extra]
     for name, source in extra.items() if isinstance(extra, Mapping) else [(Path(file).name, file) for file in extra]:
         source = Path(source).expanduser()
-        more = {f"{name}/{n}": file for n, file in layout.files_in(source).items()} if source.is_dir() else {name: source}
+        more = (
+            {f"{name}/{n}": file for n, file in layout.files_in(source).items()} if source.is_dir() else {name: source}
+        )
         if clash := payload.keys() & more.keys():
             raise ConfigError(f"two files would be stored as {clash.pop()!r}. Name them apart: files={{name: path}}.")
         payload |= more
@@ -194,7 +200,9 @@ def _imports(file: Path) -> set[str]:
     modules |= {node.module or "" for node in nodes if isinstance(node, ast.ImportFrom) and not node.level}
     modules = {module.partition(".")[0] for module in modules}
     if "workbench" in modules:
-        raise ConfigError(f"{file} imports workbench, which a stock server lacks. For the kit, write: import {KIT} as kit")
+        raise ConfigError(
+            f"{file} imports workbench, which a stock server lacks. For the kit, write: import {KIT} as kit"
+        )
     return modules
 
 

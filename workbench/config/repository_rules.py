@@ -10,7 +10,9 @@ from .findings import Fault
 from .text_rules import Faults, model_dims, type_name
 
 
-def step_faults(c: Any, models: Mapping[str, Any], versions: Mapping[str, Collection[int]], broken: Collection[str]) -> Faults:
+def step_faults(
+    c: Any, models: Mapping[str, Any], versions: Mapping[str, Collection[int]], broken: Collection[str]
+) -> Faults:
     """Whether each step's model is there to be loaded."""
     for index, step in enumerate(c.ensemble_scheduling.step):
         at, name = f"ensemble_scheduling.step[{index}]", step.model_name
@@ -47,8 +49,10 @@ def ensemble_faults(c: Any, models: Mapping[str, Any]) -> Faults:
         if model is None or not (model.input and model.output):  # its backend completes the config
             continue
         if 0 < model.max_batch_size < c.max_batch_size:
-            problem = f"The ensemble allows a batch size of {c.max_batch_size}, but {model.name!r} only {model.max_batch_size}."
-            yield Fault("max_batch_size", problem, f"Lower max_batch_size to {model.max_batch_size}, or raise the step's.")
+            problem = f"The ensemble's batch size is {c.max_batch_size}; {model.name!r} allows {model.max_batch_size}."
+            yield Fault(
+                "max_batch_size", problem, f"Lower max_batch_size to {model.max_batch_size}, or raise the step's."
+            )
         for t in (t for t in model.input if t.name not in step.input_map and not t.optional):
             yield Fault(at, f"Input {t.name!r} of {model.name!r} is not mapped to any tensor.", "Add it to input_map.")
         for side in ("input", "output"):
@@ -66,7 +70,8 @@ def ensemble_faults(c: Any, models: Mapping[str, Any]) -> Faults:
 def _disagreement(at: str, name: str, *users: tuple[Any, Any, list[int]]) -> Faults:
     (first, a, a_dims), (second, b, b_dims) = users
     if a.data_type and b.data_type and a.data_type != b.data_type:
-        problem = f"The tensor {name!r} has inconsistent data types: {type_name(a)} in {first.name!r}, {type_name(b)} in {second.name!r}."
+        types = f"{type_name(a)} in {first.name!r}, {type_name(b)} in {second.name!r}"
+        problem = f"The tensor {name!r} has inconsistent data types: {types}."
         yield Fault(at, problem, "Make them agree, or add a step that converts.")
 
     def same(x: list[int], y: list[int]) -> bool:
@@ -74,7 +79,9 @@ def _disagreement(at: str, name: str, *users: tuple[Any, Any, list[int]]) -> Fau
 
     a_full, b_full = ([-1] * (model.max_batch_size > 0) + dims for model, _, dims in users)
     if a_dims and b_dims and not same(a_dims, b_dims) and not same(a_full, b_full):
-        problem = f"The tensor {name!r} has inconsistent shapes: {a_full} in {first.name!r}, {b_full} in {second.name!r}."
+        problem = (
+            f"The tensor {name!r} has inconsistent shapes: {a_full} in {first.name!r}, {b_full} in {second.name!r}."
+        )
         yield Fault(at, problem, "Make the dims agree.")
 
 

@@ -58,6 +58,8 @@ def _explain(error: Any, text: str) -> Fault:
     elif match := re.search(r'Message type "(.+)" has no field named "(.+)"', message):
         holder = ModelConfig.DESCRIPTOR.file.pool.FindMessageTypeByName(f"inference.{match[1]}")
         fix = nearest(match[2], holder.fields_by_name)
+    elif re.search(r"parse (integer|float): [A-Za-z_]", message):
+        fix = "If that is an unfilled template placeholder, fill in its number."
     elif "multiple" in message or "oneof" in message:
         fix = "Keep only one of them."
     return Fault(error.GetLine() or text.rstrip().count("\n") + 1, f"Syntax: {message}.", fix)

@@ -40,12 +40,14 @@ def fields(description: StrPath | Mapping[str, Any]) -> dict[str, Any]:
     for side in ("input", "output"):
         tensors = get(content, side, side)
         if not isinstance(tensors, list) or not tensors:
-            raise ConfigError(f"{origin}: {side!r} must be a list such as [{{\"dims\": [2]}}], got {tensors!r:.40}.")
+            raise ConfigError(f'{origin}: {side!r} must be a list such as [{{"dims": [2]}}], got {tensors!r:.40}.')
         config[side] = []
         for index, tensor in enumerate(tensors):
             path = f"{side}[{index}].dims"
             dims = get(tensor, "dims", path)
-            if not (isinstance(dims, list) and dims and all(type(dim) is int and (dim > 0 or dim == -1) for dim in dims)):
+            if not (
+                isinstance(dims, list) and dims and all(type(dim) is int and (dim > 0 or dim == -1) for dim in dims)
+            ):
                 raise ConfigError(f"{origin}: {path!r} must list whole numbers above 0, or -1, got {dims!r:.40}.")
             config[side].append({"name": f"{side.upper()}__{index}", "data_type": "TYPE_FP32", "dims": dims})
     return config

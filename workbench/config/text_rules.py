@@ -97,7 +97,9 @@ def tensor_fields(c: Any, completes: bool | None = None) -> Faults:
             fix = "Add them; a scalar is dims: [1] with reshape { shape: [] }."
             yield Fault(f"{at}.dims", f"{who} has no dims.", fix, missing)
         if any(dim < 1 and dim != -1 for dim in t.dims):
-            yield Fault(f"{at}.dims", f"{who} has dims {t.dims}.", "Each dimension must be 1 or more, or -1 for any size.")
+            yield Fault(
+                f"{at}.dims", f"{who} has dims {t.dims}.", "Each dimension must be 1 or more, or -1 for any size."
+            )
         if getattr(t, "format", 0) and t.dims and len(t.dims) != 3:
             yield Fault(f"{at}.format", f"{who} has an image format but {len(t.dims)} dims.", "Give 3, or drop format.")
         for flag in ("is_shape_tensor", "is_non_linear_format_io"):
@@ -106,7 +108,9 @@ def tensor_fields(c: Any, completes: bool | None = None) -> Faults:
         if t.is_non_linear_format_io and len(t.dims) != 3:
             yield Fault(f"{at}.dims", f"{who} has a non-linear format but {len(t.dims)} dims.", "Give 3 dims.")
         if t.HasField("reshape") and t.dims and (problem := _reshape(c, t.dims, t.reshape.shape)):
-            yield Fault(f"{at}.reshape", f"{who} cannot reshape {t.dims} to {t.reshape.shape}: {problem[0]}.", problem[1])
+            yield Fault(
+                f"{at}.reshape", f"{who} cannot reshape {t.dims} to {t.reshape.shape}: {problem[0]}.", problem[1]
+            )
     for side in ("input", "output"):
         for name, count in Counter(t.name for t in getattr(c, side)).items():
             if count > 1 and name:
@@ -243,7 +247,9 @@ def instances(c: Any) -> Faults:
         if group.profile and backend(c) not in ("tensorrt", ""):
             yield Fault(f"{at}.profile", "Only TensorRT models have profiles.", "Remove profile.")
         elif not all(re.match(r"\s*\+?\d", profile) for profile in group.profile):
-            yield Fault(f"{at}.profile", f"The profiles {group.profile} are not all indexes.", 'Write them as "0", "1".')
+            yield Fault(
+                f"{at}.profile", f"The profiles {group.profile} are not all indexes.", 'Write them as "0", "1".'
+            )
         if group.count < 0:
             yield warning(f"{at}.count", f"A count of {group.count} is replaced by the default.", "Use 1 or more.")
 
@@ -254,7 +260,9 @@ def warmup(c: Any) -> Faults:
     for index, sample in enumerate(c.model_warmup):
         at = f"model_warmup[{index}]"
         if not sample.batch_size:
-            yield warning(at, f"The warm-up sample {sample.name!r} has no batch_size, so it is skipped.", "Set it to 1.")
+            yield warning(
+                at, f"The warm-up sample {sample.name!r} has no batch_size, so it is skipped.", "Set it to 1."
+            )
             continue
         for name in (name for name, t in declared.items() if name not in sample.inputs and not t.optional):
             yield Fault(at, f"The warm-up sample lacks the input {name!r}.", "Add it.")
@@ -312,7 +320,9 @@ def pytorch(c: Any) -> Faults:
     s = c.sequence_batching
     for at, who, t in tensors(c):
         if re.fullmatch(r"TYPE_(UINT(16|32|64)|BF16)", type_name(t)):
-            yield Fault(f"{at}.data_type", f"{who} is {type_name(t)}, which PyTorch's backend lacks.", "Use another type.")
+            yield Fault(
+                f"{at}.data_type", f"{who} is {type_name(t)}, which PyTorch's backend lacks.", "Use another type."
+            )
         if type_name(t) == "TYPE_STRING" and len(model_dims(t)) + (c.max_batch_size > 0) > 1:
             yield Fault(f"{at}.dims", f"{who} is text with more than one axis.", "PyTorch takes text as a flat list.")
         if getattr(t, "optional", False):
@@ -321,10 +331,14 @@ def pytorch(c: Any) -> Faults:
     if s.state:
         indexed += [t.name for *_, t in tensors(c)] + [n for st in s.state for n in (st.input_name, st.output_name)]
     for name in (name for name in indexed if not re.fullmatch(r".*?__\d+", name)):
-        yield Fault("sequence_batching", f"{name!r} has no index, which PyTorch needs here.", "Name it <name>__<index>.")
+        yield Fault(
+            "sequence_batching", f"{name!r} has no index, which PyTorch needs here.", "Name it <name>__<index>."
+        )
     for control in (control for entry in s.control_input for control in entry.control):
         if control.kind == control.CONTROL_SEQUENCE_CORRID and type_name(control) not in ("TYPE_INT32", "TYPE_INT64"):
-            yield Fault("sequence_batching", f"The CORRID control is {type_name(control)}.", "Use TYPE_INT32 or TYPE_INT64.")
+            yield Fault(
+                "sequence_batching", f"The CORRID control is {type_name(control)}.", "Use TYPE_INT32 or TYPE_INT64."
+            )
     if len(c.output) > 1 and not all(re.fullmatch(r".*?__\d+", t.name) for t in c.output):
         yield warning("output", "The outputs bind by their order here, not by name.", "Name them <name>__<index>.")
 
@@ -338,7 +352,9 @@ def ensemble(c: Any) -> Faults:
         return
     for field, _ in c.ListFields():
         if field.name in ("backend", "instance_group", "optimization", "model_warmup"):
-            yield Fault(field.name, f"An ensemble must not set {field.name}.", "Remove it; the steps' models have theirs.")
+            yield Fault(
+                field.name, f"An ensemble must not set {field.name}.", "Remove it; the steps' models have theirs."
+            )
     if c.HasField(at) and not steps:
         yield Fault(at, "The ensemble has no step.", "Add at least one.")
     gaps = [
@@ -373,12 +389,28 @@ def _wiring(c: Any) -> Faults:
             problem = f"{who} of the ensemble is not written: it cannot be computed from the inputs."
             yield Fault(at, problem, "Look for a tensor that no step produces, or for a cycle.")
     for name in sorted(read.keys() - written.keys() - inputs - outputs):
-        yield Fault(read[name], f"No step produces the tensor {name!r}.", nearest(name, sorted(inputs | written.keys())))
+        yield Fault(
+            read[name], f"No step produces the tensor {name!r}.", nearest(name, sorted(inputs | written.keys()))
+        )
     for name in sorted(written.keys() - read.keys() - outputs - inputs):
-        yield Fault(written[name], f"The ensemble tensor {name!r} is unused.", "Remove the mapping, or make it an output.")
+        yield Fault(
+            written[name], f"The ensemble tensor {name!r} is unused.", "Remove the mapping, or make it an output."
+        )
 
 
-RULES = (model, batching, batch_tensors, sequence_controls, sequence, instances, warmup, onnxruntime, python, pytorch, ensemble)
+RULES = (
+    model,
+    batching,
+    batch_tensors,
+    sequence_controls,
+    sequence,
+    instances,
+    warmup,
+    onnxruntime,
+    python,
+    pytorch,
+    ensemble,
+)
 
 
 def faults(c: Any, completes: bool | None = None) -> list[Fault]:

@@ -16,6 +16,7 @@ from .. import backend, client, files
 from ..errors import NotFoundError, SetupError, WorkbenchWarning, unknown
 from ..files import StrPath
 from ..server.process import Server, serve
+from ..transports.address import Address
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 MODELS = ("lenet", "bert", "embed")
@@ -62,7 +63,8 @@ def minilm(name: str = "onnx/model.onnx") -> Path:
     except Exception as error:  # the hub's errors come from several HTTP libraries
         raise SetupError(
             f"cannot download {name} of {MINILM} ({type(error).__name__}). Offline? Fetch "
-            f"https://huggingface.co/{MINILM}/resolve/main/{name}, put it at FOLDER/{name}, and set WORKBENCH_MINILM=FOLDER."
+            f"https://huggingface.co/{MINILM}/resolve/main/{name}, put it at FOLDER/{name}, "
+            "and set WORKBENCH_MINILM=FOLDER."
         ) from None
 
 
@@ -126,7 +128,7 @@ def connect(protocol: str = "http", **options: Any) -> client.Client:
     if protocol not in ("http", "grpc"):
         raise unknown("protocol", protocol, ("http", "grpc"))
     if url := os.environ.get("WORKBENCH_URL"):
-        remote = client.connect(url, **credentials() | options)
+        remote = client.connect(url, **credentials(url) | options)
         missing = []
         for name in MODELS:
             try:
@@ -146,6 +148,8 @@ def connect(protocol: str = "http", **options: Any) -> client.Client:
     return client.connect(getattr(_server, f"{protocol}_url"), **options)
 
 
-def credentials() -> dict[str, Any]:
-    """The options of `wb.connect` that go with `WORKBENCH_URL`."""
-    return {name: os.environ.get(f"WORKBENCH_{name.upper()}") or None for name in ("token", "ca_file")}
+def credentials(url: str) -> dict[str, Any]:
+    """The token and CA file in the environment, unless they belong to a `WORKBENCH_URL` on another server."""
+    home = Address.parse(os.environ.get("WORKBENCH_URL") or url)
+    names = ("token", "ca_file") if home.host == Address.parse(url).host else ()
+    return {name: os.environ.get(f"WORKBENCH_{name.upper()}") or None for name in names}

@@ -69,7 +69,7 @@ def graph(path: Path, example: Any = None, dynamic_axes: Any = None) -> Graph:
                 tensor.ClearField("raw_data")
         model = onnx.shape_inference.infer_shapes(model)
     weights = {tensor.name for tensor in model.graph.initializer}
-    first_axes, unranked = set(), set()
+    first_axes, unranked = set[str](), set[str]()
 
     def spec(value: Any) -> TensorSpec:
         if not value.type.HasField("tensor_type"):

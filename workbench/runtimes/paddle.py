@@ -47,7 +47,7 @@ def _from_json(raw: bytes) -> tuple[list[TensorSpec], list[TensorSpec], bool]:
     ops = json.loads(raw)["program"]["regions"][0]["blocks"][0]["ops"]
 
     def specs(*kinds: str) -> list[TensorSpec]:
-        found = []
+        found: list[tuple[int, TensorSpec]] = []
         for op in (op for op in ops if op["#"] in kinds):
             attributes = {attribute["N"]: attribute["AT"].get("D") for attribute in op["A"]}
             element, shape = op["O"][0]["TT"]["D"][:2]

@@ -1,6 +1,6 @@
 """Runs one server and clears up after it, even if its owner is killed. A script: it imports nothing of ours.
 
-    python guard.py OWNER_PID HOME COMMAND...
+python guard.py OWNER_PID HOME COMMAND...
 """
 
 import contextlib
@@ -17,7 +17,7 @@ def main(owner: int, home: Path, command: list[str]) -> None:
     server = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     try:
-        # The end of our input is the owner's request to stop, or its death. Its forks hold the pipe too, so look as well.
+        # Our input ends when the owner dies, unless its forks hold the pipe too; so look at the parent as well.
         while os.getppid() == owner and not select.select([sys.stdin], [], [], 0.05)[0]:
             if server.returncode is None and server.poll() is not None:
                 print(f"\nworkbench: the server exited with status {server.returncode}", flush=True)

@@ -20,8 +20,17 @@ from typing import Any
 
 from ..config import layout
 from ..display import Shown, Table
-from ..errors import ConfigError, DeadlineError, FileError, ModelError, SetupError, WorkbenchError, WorkbenchWarning
-from ..errors import positive, unknown
+from ..errors import (
+    ConfigError,
+    DeadlineError,
+    FileError,
+    ModelError,
+    SetupError,
+    WorkbenchError,
+    WorkbenchWarning,
+    positive,
+    unknown,
+)
 from ..files import StrPath, os_errors
 from ..transports.address import Address
 from ..transports.http import Http
@@ -86,10 +95,14 @@ class Server(Shown):
             with contextlib.suppress(WorkbenchError):
                 if http.ask("ServerMetadata", timeout=1).get("name") == self._home.name:  # and not another on that port
                     return
+            if stuck := re.search(r"Failed to preinitialize Python stub: (.*)", self.log):  # Triton waits for ever
+                raise ModelError(f"a model did not load: {stuck[1]}.")
             if not self.running:
                 raise SetupError(f"Triton did not start. The end of its log:\n{self.log[-1500:]}")
             time.sleep(0.02)
-        raise DeadlineError(f"Triton was not ready in {timeout:g} s; raise timeout=. The end of its log:\n{self.log[-1500:]}")
+        raise DeadlineError(
+            f"Triton was not ready in {timeout:g} s; raise timeout=. The end of its log:\n{self.log[-1500:]}"
+        )
 
     @property
     def log(self) -> str:
@@ -108,6 +121,16 @@ class Server(Shown):
         lines = [*(parsing[-1:] if own and "text proto" in own[-1] else ()), *own[-1:]]
         text = " ".join(line.strip('"') for line in lines).replace("\\n", "\n").replace('\\"', '"')
         return re.sub(r"\n  (<frozen|\S*/workbench/).*", "", text).strip() or "the log gives no cause."
+
+    def require_source(self, name: str) -> None:
+        """Refuse to load a Python model that has no source file, on which this Triton would hang."""
+        folder = self.repository / name
+        config = (folder / "config.pbtxt").read_bytes() if (folder / "config.pbtxt").is_file() else b""
+        if re.search(rb'^\s*backend:\s*"python"', config, re.MULTILINE):
+            named = re.search(rb'^\s*default_model_filename:\s*"(.+?)"', config, re.MULTILINE)
+            for version in layout.versions_in(folder)[-1:]:
+                if not (file := folder / str(version) / (os.fsdecode(named[1]) if named else "model.py")).exists():
+                    raise ModelError(f"model {name!r} did not load: there is no {file}.")
 
     @property
     def running(self) -> bool:
@@ -134,7 +157,9 @@ class Server(Shown):
 
     def _view(self) -> tuple[Any, ...]:
         facts = [("HTTP", self.http_url), ("gRPC", self.grpc_url), ("models at start", ", ".join(self.models))]
-        return f"Local Triton, {'running' if self.running else 'stopped'}", Table(["repository", self.repository.name], facts)
+        return f"Local Triton, {'running' if self.running else 'stopped'}", Table(
+            ["repository", self.repository.name], facts
+        )
 
 
 def owner(address: Address) -> Server | None:
@@ -200,7 +225,7 @@ def serve(
         for earlier in [server for server in _running if server.repository == path and not server._held]:
             earlier.stop()
             with contextlib.suppress(SetupError):
-                wanted = [port or old for port, old in zip(wanted, _free_ports(earlier.ports), strict=True)]  # type: ignore[misc]
+                wanted = [port or old for port, old in zip(wanted, _free_ports(earlier.ports), strict=True)]
         server = Server(path, _free_ports(wanted))
         try:
             server._start(str(program) if program else None, chosen, arguments, timeout)

@@ -1,4 +1,4 @@
-"""NVIDIA's `tritonserver` and the numpy 1.x that its Python stub needs, installed apart from the notebook's packages."""
+"""NVIDIA's `tritonserver` and the numpy 1.x that its Python stub needs, installed apart from the notebook."""
 
 from __future__ import annotations
 
@@ -33,7 +33,9 @@ def check_platform() -> None:
         )
     libc, version = platform.libc_ver()
     if libc != "glibc" or tuple(map(int, version.split(".")[:2])) < (2, 35):
-        raise SetupError(f"the local Triton needs glibc 2.35 (Ubuntu 22.04, Debian 12) or newer. Upgrade, or {_ELSEWHERE}")
+        raise SetupError(
+            f"the local Triton needs glibc 2.35 (Ubuntu 22.04, Debian 12) or newer. Upgrade, or {_ELSEWHERE}"
+        )
 
 
 def _libpython() -> Path:
@@ -73,7 +75,9 @@ def _download(target: Path) -> None:
             venv.create(stage / "pip", with_pip=True, symlinks=True)
             python = str(stage / "pip/bin/python")
         command = [python, "-m", "pip", "install", "-q", "--no-deps", "--no-user", "--only-binary=:all:", "--retries=2"]
-        done = subprocess.run([*command, "--target", stage / "site", *PACKAGES], capture_output=True, text=True, timeout=1500)
+        done = subprocess.run(
+            [*command, "--target", stage / "site", *PACKAGES], capture_output=True, text=True, timeout=1500
+        )
         if done.returncode:
             raise SetupError(
                 f"the local Triton did not download ({done.stderr.strip().splitlines()[-1]}). Offline? On a connected "
@@ -114,7 +118,11 @@ def lay_out(home: Path) -> tuple[list[str], dict[str, str]]:
             f"from {__package__}.backend import RuntimeModel\n\n\n"
             f"class TritonPythonModel(RuntimeModel):\n    backend = {name!r}\n"
         )
-    command = [str(root / "bin/tritonserver"), f"--backend-directory={home / 'backends'}", f"--cache-directory={root / 'caches'}"]
+    command = [
+        str(root / "bin/tritonserver"),
+        f"--backend-directory={home / 'backends'}",
+        f"--cache-directory={root / 'caches'}",
+    ]
     return command, {
         "PATH": os.pathsep.join([str(home / "python/bin"), os.environ.get("PATH", "")]),
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(_libpython()), os.environ.get("LD_LIBRARY_PATH")])),

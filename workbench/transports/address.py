@@ -44,7 +44,9 @@ class Address:
                 raise InputError(f"the value of the header {name!r} must be one line of ASCII text.")
 
     @classmethod
-    def parse(cls, url: str, headers: Mapping[str, str] | None = None, token: str | None = None, **options: Any) -> Address:
+    def parse(
+        cls, url: str, headers: Mapping[str, str] | None = None, token: str | None = None, **options: Any
+    ) -> Address:
         """Without a scheme, port 8001 means gRPC and any other HTTP."""
         bare = "://" not in url
         try:
@@ -55,7 +57,9 @@ class Address:
                 raise ValueError
             host = parts.hostname.encode("idna").decode()
         except ValueError:  # the URL is not repeated: it may hold a password
-            raise InputError("the URL must look like http://host:8000/base or grpc://host:8001, with no query.") from None
+            raise InputError(
+                "the URL must look like http://host:8000/base or grpc://host:8001, with no query."
+            ) from None
         if scheme not in PORTS:
             raise InputError(f"unknown scheme {scheme!r}. {nearest(scheme, PORTS)}")
         if bare and (options.get("ca_file") or options.get("cert_file")):

@@ -52,10 +52,14 @@ class Channel:
             "grpc.enable_http_proxy": 0,
             **dict(address.channel_options),
         }
-        compression = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}.get(address.compression or "")
+        compression = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}.get(
+            address.compression or ""
+        )
         target = f"dns:///{address.authority}"
         if address.tls:
-            return grpc.secure_channel(target, grpc.ssl_channel_credentials(*self._pems), list(options.items()), compression)
+            return grpc.secure_channel(
+                target, grpc.ssl_channel_credentials(*self._pems), list(options.items()), compression
+            )
         return grpc.insecure_channel(target, list(options.items()), compression)
 
     def call(self, path: str, request: bytes, timeout: float, repeatable: bool = True) -> bytes:
@@ -99,14 +103,18 @@ class Channel:
         if not self._lost(error):
             if code == "CANCELLED" and self.address.scheme != "mindspore":
                 return UnavailableError(f"{url} cancelled the request ({details or 'no reason given'}).")
-            return refusal(details or f"the server failed the request ({code}) and gave no reason", code == "UNAVAILABLE")
+            return refusal(
+                details or f"the server failed the request ({code}) and gave no reason", code == "UNAVAILABLE"
+            )
         if re.search(r"ssl|tls|certificate|handshake fail|peer name", details, re.IGNORECASE):
-            return ConnectError(f"TLS with {url} failed ({details}). Check ca_file=; if the port has no TLS, use grpc://.")
+            return ConnectError(
+                f"TLS with {url} failed ({details}). Check ca_file=; if the port has no TLS, use grpc://."
+            )
         if not self._answered and not re.search(r"refused|resolv", details, re.IGNORECASE):
             if self._speaks_http():
                 return WrongProtocol(f"{url}: this port speaks HTTP, not gRPC. Use http://, or the server's gRPC port.")
             details += "; a TLS port needs grpcs://, and may want a client certificate"
-        return UnavailableError(f"{url}: {details}. Is the server running at that address?")
+        return UnavailableError(f"{url}: {details}. Is the server running there?")
 
     def _speaks_http(self) -> bool:
         probe = Http(dataclasses.replace(self.address, scheme="https" if self.address.tls else "http", headers={}))

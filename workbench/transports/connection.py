@@ -74,13 +74,17 @@ class Connection:
         if not data:
             if response.status and not {b"content-length", b"transfer-encoding"} & response.headers.keys():
                 return True  # a body that ends with its connection
-            raise ConnectionResetError("the connection was cut " + ("in the reply" if self.received else "with no reply"))
+            raise ConnectionResetError(
+                "the connection was cut " + ("in the reply" if self.received else "with no reply")
+            )
         self.received += len(data)
         try:
             self._parser.feed_data(data)
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             if data[3:4] == b"\x04" and self.received == len(data):  # HTTP/2 opens with a SETTINGS frame
-                raise WrongProtocol("this port speaks gRPC, not HTTP. Use grpc://, or the server's HTTP port.") from None
+                raise WrongProtocol(
+                    "this port speaks gRPC, not HTTP. Use grpc://, or the server's HTTP port."
+                ) from None
             raise FormatError(f"the reply is not HTTP ({error}). Check the port and the scheme.") from None
         if not response.complete:
             if self.received > (MAX_BYTES if response.status else 4 * _CHUNK):

@@ -11,6 +11,7 @@ import secrets
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -52,7 +53,9 @@ class PythonEngine(Engine):
     def __init__(self, backend: str, file: Path, config: dict[str, Any], threads: int) -> None:
         model = getattr(_import(file), "TritonPythonModel", None)
         if not (isinstance(model, type) and issubclass(model, kit.Model)):
-            raise ConfigError(f"{file} has no TritonPythonModel made with triton_kit. Other Python models need wb.serve.")
+            raise ConfigError(
+                f"{file} has no TritonPythonModel made with triton_kit. Other Python models need wb.serve."
+            )
         self._model = model()
         self._model.start(config, file.parent)
 
@@ -88,7 +91,9 @@ def _import(file: Path) -> Any:
         except ModuleNotFoundError as error:
             if error.name != "triton_python_backend_utils":
                 raise
-            raise ConfigError(f"{file} uses Triton's own API. Serve it with wb.serve, or write it with triton_kit.") from None
+            raise ConfigError(
+                f"{file} uses Triton's own API. Serve it with wb.serve, or write it with triton_kit."
+            ) from None
         finally:
             sys.dont_write_bytecode = cached
             sys.path.remove(folder)
@@ -128,8 +133,8 @@ class ProcessEngine(Engine):
         return self._exchange((call, arrays, timeout), timeout)
 
     def _exchange(self, message: Any, timeout: float) -> Any:
-        child, late = self._child, threading.Event()
-        alarm = threading.Timer(timeout, lambda: (late.set(), child.kill()))
+        child, deadline = self._child, time.monotonic() + timeout
+        alarm = threading.Timer(timeout, child.kill)
         try:
             alarm.start()
             pickle.dump(message, child.stdin, pickle.HIGHEST_PROTOCOL)
@@ -137,10 +142,12 @@ class ProcessEngine(Engine):
             answer = pickle.load(child.stdout)
         except BaseException as error:
             self.close()  # its answer, were it to come, would be taken for the next request's
-            if late.is_set():
+            if time.monotonic() >= deadline:
                 raise DeadlineError(f"the model gave no answer within {timeout:g} s; its worker was stopped.") from None
             if isinstance(error, EOFError | OSError | pickle.UnpicklingError):
-                raise ModelError(f"the model's worker died (status {child.returncode}). The next call starts another.") from None
+                raise ModelError(
+                    f"the model's worker died (status {child.returncode}). The next call starts another."
+                ) from None
             raise
         finally:
             alarm.cancel()

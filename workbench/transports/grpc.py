@@ -59,7 +59,9 @@ class Grpc(KServe):
         fields = request_fields(call, layout)
         for holder in (fields, *fields["inputs"], *fields["outputs"]):
             holder["parameters"] = _typed(holder["parameters"])
-        return service_pb2.ModelInferRequest(model_name=call.model, model_version=call.version, **fields).SerializeToString()
+        return service_pb2.ModelInferRequest(
+            model_name=call.model, model_version=call.version, **fields
+        ).SerializeToString()
 
     def frame(self, call: Call, header: bytes, payloads: list[Buffer]) -> tuple[bytes, bool]:
         parts: list[Buffer] = [header]

@@ -44,7 +44,7 @@ _WRAPPED = {"ModelConfig": "config", "RepositoryIndex": "models", "SystemSharedM
 
 
 class Request(NamedTuple):
-    chunks: list[Buffer]
+    chunks: Sequence[Buffer]
     repeatable: bool
 
 
@@ -76,8 +76,10 @@ class Http(KServe):
         body = json.dumps(fields, default=lambda raw: base64.b64encode(raw).decode()).encode() if fields else b""
         request = Request([f"{start}content-length: {len(body)}\r\n\r\n".encode() + body], True)
         response = self._exchange(request, timeout or self.timeout)
-        if method.endswith(("Live", "Ready")) and (response.status == 200 or (response.status == 400 and not response.body)):
-            return {"live" if method == "ServerLive" else "ready": response.status == 200}
+        if method.endswith(("Live", "Ready")):
+            refused = response.status == 400 and bytes(response.body[:1]) in (b"", b"{")  # and not a proxy's page
+            if refused or (response.status == 200 and not response.body):
+                return {"live" if method == "ServerLive" else "ready": not refused}
         try:
             answer = json.loads(bytes(self.accept(response).body) or b"{}")
         except ValueError as error:
@@ -170,12 +172,17 @@ class Http(KServe):
         if isinstance(error, TimeoutError):
             return DeadlineError(f"{self.url} gave no answer within {timeout:g} s. If it needs longer, raise timeout=.")
         if isinstance(error, ssl.SSLCertVerificationError):
-            return ConnectError(f"the certificate of {self.url} is not trusted ({error.verify_message}). Check ca_file=.")
+            return ConnectError(
+                f"the certificate of {self.url} is not trusted ({error.verify_message}). Check ca_file=."
+            )
         if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError):
-            fix = "If the port has no TLS, use http://; if it wants a client certificate, pass cert_file= and key_file=."
+            fix = (
+                "If the port has no TLS, use http://; if it wants a client certificate, pass cert_file= and key_file=."
+            )
             return ConnectError(f"TLS with {self.url} failed ({error.reason}). {fix}")
         if isinstance(error, OSError):
-            return UnavailableError(f"{self.url}: {error.strerror or error}. Is the server running at that address?")
+            plain = " If the port has no TLS, use http://." * isinstance(error, ssl.SSLError)
+            return UnavailableError(f"{self.url}: {error.strerror or error}. Is the server running there?{plain}")
         return error
 
     def accept(self, response: Response) -> Response:
@@ -219,8 +226,9 @@ class Http(KServe):
         for part in parts:
             if isinstance(part, int):
                 start, end = end, end + part
-                part = body[start:end]
-            buffers.append(part)
+                buffers.append(body[start:end])
+            else:
+                buffers.append(part)
         if end != len(body):
             raise FormatError(f"the reply is damaged: {end} bytes expected, {len(body)} received.")
         return head, buffers
@@ -248,7 +256,9 @@ def _head(text: bytes) -> tuple[Head, list[int | bytes]]:
     fields = json.loads(text)
     outputs, parts = fields.get("outputs", []), list[int | bytes]()
     described = tuple((output["name"], output["datatype"], tuple(output["shape"])) for output in outputs)
-    head = Head(described, fields.get("id", ""), fields.get("model_version", ""), fields.get("parameters", {})).checked()
+    head = Head(
+        described, fields.get("id", ""), fields.get("model_version", ""), fields.get("parameters", {})
+    ).checked()
     for output in outputs:
         size = output.get("parameters", {}).get("binary_data_size", 0)
         if type(size) is not int or size < 0:

@@ -21,7 +21,9 @@ _ENGINES = {"python": PythonEngine, "paddle": ProcessEngine}
 _NO_LIMIT = 2**20  # a model file sets no limit on the batch
 
 
-def resolve(path: Path, version: int | None, config: Config | None, options: dict[str, Any]) -> tuple[str, Path, Config]:
+def resolve(
+    path: Path, version: int | None, config: Config | None, options: dict[str, Any]
+) -> tuple[str, Path, Config]:
     """The backend, the file and the config of a model file, or of a model folder of a repository."""
     if config is None and (path / "config.pbtxt").is_file():
         config = Config.read(path)
@@ -51,7 +53,11 @@ def resolve(path: Path, version: int | None, config: Config | None, options: dic
             raise FileError(f"there is no file {file}.")
         return backend, file, config
     in_repository = folder.is_dir() and (versions or config.default_model_filename)
-    file = runtimes.model_file(folder, backend, config.default_model_filename) if in_repository else runtimes.identify(folder)[1]
+    file = (
+        runtimes.model_file(folder, backend, config.default_model_filename)
+        if in_repository
+        else runtimes.identify(folder)[1]
+    )
     for fault in model_rules.faults(config.to_dict(), backend, file):
         if fault.severity == "error":
             raise ConfigError(f"{fault.problem} {fault.fix}")
@@ -109,7 +115,9 @@ class Local(Transport):
         refuse_extras(call, "a local model")
         for t in self._reshapes["input"]:
             if t["name"] in arrays:
-                arrays[t["name"]] = _reshape(arrays[t["name"]], t["dims"], t["reshape"].get("shape", ()), self._batching)
+                arrays[t["name"]] = _reshape(
+                    arrays[t["name"]], t["dims"], t["reshape"].get("shape", ()), self._batching
+                )
         return call, arrays
 
     def _take(self, timeout: float) -> Engine:
@@ -138,7 +146,9 @@ class Local(Transport):
     def stream(self, prepared: tuple[Call, Arrays], timeout: float) -> Iterator[tuple[Call, Arrays]]:
         engine = self._take(timeout)
         try:
-            replies = engine.replies(*prepared) if isinstance(engine, PythonEngine) else [engine.run(*prepared, timeout)]
+            replies = (
+                engine.replies(*prepared) if isinstance(engine, PythonEngine) else [engine.run(*prepared, timeout)]
+            )
             for reply in replies:
                 yield prepared[0], reply
         except WorkbenchError:
@@ -152,7 +162,9 @@ class Local(Transport):
         call, outputs = raw
         for t in self._reshapes["output"]:
             if t["name"] in outputs:
-                outputs[t["name"]] = _reshape(outputs[t["name"]], t["reshape"].get("shape", ()), t["dims"], self._batching)
+                outputs[t["name"]] = _reshape(
+                    outputs[t["name"]], t["reshape"].get("shape", ()), t["dims"], self._batching
+                )
         return Reply(outputs, call.id)
 
     def close(self) -> None:

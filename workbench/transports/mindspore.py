@@ -46,7 +46,9 @@ def pack(arrays: Iterable[np.ndarray]) -> bytes:
         datatype = tensors.datatype_of(array.dtype)
         if datatype not in TYPES:
             raise InputError(f"tensor {index} is {datatype}, which MindSpore lacks. It has {', '.join(TYPES)}.")
-        message.tensors.add(tensor_shape={"dims": array.shape}, tensor_type=TYPES.index(datatype) + 1, data=array.tobytes())
+        message.tensors.add(
+            tensor_shape={"dims": array.shape}, tensor_type=TYPES.index(datatype) + 1, data=array.tobytes()
+        )
     return message.SerializeToString()
 
 
@@ -83,14 +85,20 @@ class MindSpore(Transport):
             return super().ask(method)
         self._channel.call(f"/{SERVICE}/Test", b"", timeout or self.timeout)
         models = [{"name": self.config["name"], "state": "READY"}]
-        return {"name": "MindSpore Serving"} if method == "ServerMetadata" else {"live": True, "ready": True, "models": models}
+        return (
+            {"name": "MindSpore Serving"}
+            if method == "ServerMetadata"
+            else {"live": True, "ready": True, "models": models}
+        )
 
     def prepare(self, call: Call, arrays: Arrays, datatypes: Mapping[str, str]) -> tuple[bytes, bool]:
         refuse_extras(call, self.url)
         if call.parameters != "{}":
             raise InputError("MSService has no request parameters, priorities or sequences.")
         if list(arrays) != list(datatypes)[: len(arrays)]:
-            raise InputError(f"MSService's inputs are positional, so only the last of {list(datatypes)} can be left out.")
+            raise InputError(
+                f"MSService's inputs are positional, so only the last of {list(datatypes)} can be left out."
+            )
         check_size(sum(array.nbytes for array in arrays.values()))
         return pack(arrays.values()), call.repeatable
 

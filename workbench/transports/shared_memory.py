@@ -59,7 +59,13 @@ class SharedMemory(Transport):
     def __init__(self, wire: KServe) -> None:
         if not hasattr(os, "posix_fallocate") or not _FOLDER.is_dir():
             raise SetupError("shared_memory=True needs Linux, and a server on the same machine.")
-        self.wire, self.address, self.url, self.timeout, self.uploads = wire, wire.address, wire.url, wire.timeout, wire.uploads
+        self.wire, self.address, self.url, self.timeout, self.uploads = (
+            wire,
+            wire.address,
+            wire.url,
+            wire.timeout,
+            wire.uploads,
+        )
         self._idle: list[_Region] = []
         self._spent: list[_Region] = []  # the server may still write to these
         self._sizes: dict[Any, dict[str, int]] = {}
@@ -90,21 +96,20 @@ class SharedMemory(Transport):
         key = (*call[:3], *(array.shape for array in arrays.values()))
         outputs = self._sizes.get(key, {}) if call.repeatable and not call.top_k else {}
         try:
-            reply = self._send(*prepared, outputs, timeout)
+            reply = self._send(prepared, outputs, timeout)
         except (ModelError, NotFoundError) as error:
             if not (call.repeatable and re.search("shared.memory", str(error), re.IGNORECASE)):
                 raise
             _release(self.wire, self._idle)  # an output has grown, or the server has restarted
-            reply = self._send(*prepared, {}, timeout)
+            reply = self._send(prepared, {}, timeout)
         if len(self._sizes) > 1024:
             self._sizes.clear()
         if not call.top_k and all(array.dtype != object for array in reply.outputs.values()):
             self._sizes[key] = {name: max(array.nbytes, 1) for name, array in reply.outputs.items()}
         return reply
 
-    def _send(
-        self, call: Call, arrays: Arrays, datatypes: Any, sizes: dict[str, int], outputs: dict[str, int], timeout: float
-    ) -> Reply:
+    def _send(self, prepared: Any, outputs: dict[str, int], timeout: float) -> Reply:
+        call, arrays, datatypes, sizes = prepared
         places, end = {}, 0
         for side, named in (("input", sizes), ("output", outputs)):
             for name, size in named.items():

@@ -31,5 +31,7 @@ def stock_client(address: Address) -> Any:
             options["ssl_context_factory"] = context
     client = protocol.InferenceServerClient(address.authority + address.base, ssl=address.tls, **options)
     if address.headers:
-        client.register_plugin(lambda request: request.headers.update({k.lower(): v for k, v in address.headers.items()}))
+        client.register_plugin(
+            lambda request: request.headers.update({k.lower(): v for k, v in address.headers.items()})
+        )
     return client

@@ -1,0 +1,39 @@
+"""Options and output that the commands share."""
+
+import json
+import math
+from typing import Annotated, Any
+
+import typer
+
+from ..errors import InputError
+
+Json = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")]
+
+
+def plain(value: Any) -> Any:
+    """Strict JSON's values: no NaN, bytes or arrays. Bytes that are not UTF-8 keep their value as surrogate escapes."""
+    if hasattr(value, "tolist"):
+        simple = value.dtype.kind in "biu" or (value.dtype.kind == "f" and math.isfinite(value.sum(dtype=float)))
+        return value.tolist() if simple else plain(value.tolist())
+    if isinstance(value, dict):
+        return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return (
+        (None if math.isnan(value) else str(value)) if isinstance(value, float) and not math.isfinite(value) else value
+    )
+
+
+def show(as_json: bool, data: Any, text: Any) -> None:
+    print(json.dumps(plain(data), default=str) if as_json else text, flush=True)
+
+
+def numbers(text: str, option: str) -> list[Any]:
+    try:
+        return [int(part) if part.strip().lstrip("-").isdigit() else float(part) for part in text.split(",")]
+    except ValueError:
+        raise InputError(f"{option} takes numbers with commas between them, got {text!r}.") from None

@@ -1,0 +1,1 @@
+"""Measuring models: load, runs, sweeps, comparison, verification and tuning."""

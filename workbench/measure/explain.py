@@ -1,0 +1,99 @@
+"""A run's figures, put into sentences."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ..display import number
+
+if TYPE_CHECKING:
+    from .run import Run
+
+
+def sentences(run: Run) -> Iterator[str]:
+    yield from _doubts(run)
+    if len(run.latencies):
+        yield from _where_time_goes(run)
+        yield from _batching(run)
+    if "replies" in run.columns and (firsts := _known(run.columns["first_reply_ms"])).size:
+        gaps = _known(run.columns["between_replies_ms"])
+        later = f", and later ones {number(np.median(gaps))} ms apart" if gaps.size else ""
+        yield f"The first reply typically comes after {number(np.median(firsts))} ms{later}."
+    yield f"It ran on {run.settings['data']}."
+
+
+def _known(values: np.ndarray) -> np.ndarray:
+    return values[~np.isnan(values)]
+
+
+def _doubts(run: Run) -> Iterator[str]:
+    if run.interrupted:
+        yield "The run was interrupted; these are the requests that had ended."
+    if run.lost_workers:
+        yield f"{run.lost_workers} of {run.settings['workers']} workers were lost, and their requests are missing."
+    for kind, count in run.errors_by_kind.items():
+        yield f"{count:,} of {len(run):,} requests failed ({kind}), the first with: {run.facts['messages'][kind]}"
+    if run.overloaded:
+        yield (
+            f"Overloaded: {run.rate:g} requests/s came due, but only {number(run.throughput / run.batch_size)} were "
+            "answered, so latency grows for as long as the load lasts."
+        )
+        if run.unsent:
+            yield f"{run.unsent:,} overdue requests were never sent, so the true latencies are higher still."
+        if run.facts.get("capped"):
+            yield f"Requests beyond max_in_flight={run.settings['max_in_flight']} waited here; that is counted."
+    elif run.stall_ms:
+        yield f"Unsteady: the server stalled for {number(run.stall_ms)} ms. Run it again."
+    elif not run.steady and len(run.latencies):
+        known = run.uncertainty() < 10
+        yield "Unsteady: " + (
+            f"the figures are known only to ±{run.uncertainty():.0%}." if known else "too few requests."
+        )
+    if run.client_bound:
+        yield (
+            f"The client is the limit: it was busy {min(run.facts['client_cpu'], 1):.0%} of the time, so the server "
+            "may do more. Spread the load with executor=, or send batches."
+        )
+    if others := run.server.get("other_requests"):
+        yield f"The server counted {others:,} requests from others, which share the model and its figures."
+
+
+def _where_time_goes(run: Run) -> Iterator[str]:
+    server = run.server
+    if not server:
+        return
+    mean = float(run.columns["from_send_ms"][run.columns["error"] == 0].mean(dtype=float))
+    steps = server.get("steps", {})
+    queue = sum(step["queue_ms"] for step in steps.values()) if steps else server["queue_ms"]
+    parts = {
+        "waiting in the server's queue": queue,
+        "in the model": server["total_ms"] - queue,
+        "in the network, the server's front end and the client": mean - server["total_ms"],
+    }
+    place = max(parts, key=parts.__getitem__)
+    yield f"The largest part of a request's time, {min(parts[place] / mean, 1):.0%}, is spent {place}."
+    if "queue" in place:
+        delay = run.settings.get("queue_delay_ms", 0)
+        if delay and queue < 1.5 * delay:
+            yield f"That is mostly the queue delay of {delay:g} ms, spent waiting for a fuller batch."
+        else:
+            yield "More load would only add waiting; more instances or larger batches may add throughput."
+    if steps:
+        slowest = max(steps, key=lambda name: steps[name]["compute_ms"])
+        yield f"The slowest step is {slowest}, at {number(steps[slowest]['compute_ms'])} ms."
+
+
+def _batching(run: Run) -> Iterator[str]:
+    settings, achieved = run.settings, run.server.get("batch_size")
+    if not achieved or run.server.get("steps") or settings.get("max_batch_size", 0) <= run.batch_size:
+        return
+    crowded = run.server["queue_ms"] > run.server["compute_ms"] and (run.rate or run.concurrency > 2)
+    if crowded and not settings["dynamic_batching"]:
+        yield f"Batches stay at {run.batch_size} because the config has no dynamic_batching."
+    elif crowded and settings["shapes"] > 1 and achieved < 2 * run.batch_size:
+        yield f"Batches stay near {run.batch_size} because shapes differ: only equal ones join. Pad them."
+    elif achieved >= 1.1 * run.batch_size:
+        yield f"The server joins requests into batches of {number(achieved)} rows on average."

@@ -1,0 +1,154 @@
+"""Sending a workload, in a closed or an open loop, and recording each request."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import time
+from array import array
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..errors import WorkbenchError
+from ..transports.base import Flight
+from .workload import Workload
+
+Columns = dict[str, np.ndarray]
+_TICK = 0.1
+
+
+def pace(rate: float, poisson: bool = False, phase: float = 0, seed: int = 0) -> Iterator[float]:
+    """When each request is due, in seconds from the start. `phase` shifts an even pace by part of one interval."""
+    if not poisson:
+        return ((index + phase) / rate for index in itertools.count())
+    random = np.random.default_rng(seed)
+    gaps = itertools.chain.from_iterable(random.exponential(1 / rate, 1024).tolist() for _ in itertools.count())
+    return itertools.accumulate(gaps)
+
+
+@dataclass
+class Load:
+    """At most `concurrency` requests are in flight. With `rate`, each waits for its turn too."""
+
+    concurrency: int
+    rate: float | None = None
+    poisson: bool = False
+    duration: float | None = None
+    requests: int | None = None
+    phase: float = 0
+    seed: int = 0
+
+
+class Records:
+    """One entry for each request that has ended, in flat arrays: 17 bytes a request."""
+
+    def __init__(self, interrupted: bool = False) -> None:
+        self.start, self.latency, self.service, self.error = array("d"), array("f"), array("f"), array("B")
+        self.first, self.between, self.replies = array("f"), array("f"), array("I")
+        self.kinds: list[str] = [""]  # `error` is an index into this
+        self.messages: dict[str, str] = {}
+        self.elapsed = self.cpu = 0.0
+        self.unsent = 0
+        self.capped, self.interrupted = False, interrupted
+
+    def code(self, error: WorkbenchError) -> int:
+        if error.kind not in self.messages:
+            self.kinds.append(error.kind)
+            self.messages[error.kind] = str(error)[:300]
+        return self.kinds.index(error.kind)
+
+    def columns(self) -> Columns:
+        named: dict[str, Any] = {
+            "start_s": self.start,
+            "latency_ms": self.latency,
+            "from_send_ms": self.service,
+            "error": self.error,
+        }
+        if self.replies:
+            named |= {"first_reply_ms": self.first, "between_replies_ms": self.between, "replies": self.replies}
+        count = len(self.error)  # the last to be appended, should an interrupt have come in between
+        return {name: np.array(values)[:count] for name, values in named.items()}
+
+
+def drive(workload: Workload, flight: Flight, load: Load, enough: Callable[[Records], bool] | None = None) -> Records:
+    """Run the load to its end, or until `enough`, which is asked ten times a second, says so.
+
+    An interrupt ends it at once, with the requests that were done.
+    """
+    records, clock = Records(), time.perf_counter
+    schedule = pace(load.rate, load.poisson, load.phase, load.seed) if load.rate else None
+    due = next(schedule) if schedule else 0.0
+    horizon, left = load.duration or math.inf, load.requests or math.inf
+    requests, start, room = workload.requests, flight.start, load.concurrency
+    landed: list[Any] = []
+    cpu, origin, tick = time.process_time(), clock(), _TICK
+    try:
+        while True:
+            now = clock() - origin
+            while left and flight.pending < room:
+                if schedule is None:
+                    due = now
+                if due >= horizon:
+                    left = 0
+                elif due <= now:
+                    prepared = next(requests)
+                    now = clock() - origin
+                    start(prepared, (due if schedule else now, now))
+                    left -= 1
+                    due = next(schedule) if schedule else due
+                else:
+                    break
+            _record(records, workload, landed, origin)  # after sending, so that the server never waits for this
+            if now >= tick:
+                records.elapsed, tick = now, now + _TICK
+                if enough and enough(records):
+                    horizon = min(horizon, now)
+                if left and schedule and due < now - _TICK:
+                    records.capped |= flight.pending >= room
+                    if now > 3 * horizon + 1:  # a backlog this long is not worth waiting for
+                        records.unsent, left = math.ceil(min(max(horizon - due, 0) * (load.rate or 0), left)), 0
+            if not flight.pending and (not left or (schedule and due >= horizon)):
+                break
+            waits = schedule and left and flight.pending < room
+            landed = flight.wait(min(due - (clock() - origin), _TICK) if waits else _TICK)
+    except KeyboardInterrupt:
+        records.interrupted = True
+    records.elapsed, records.cpu = clock() - origin, time.process_time() - cpu
+    return records
+
+
+def _record(records: Records, workload: Workload, landed: list[Any], origin: float) -> None:
+    lost = 0
+    for (due, sent), end, raw in landed:
+        code = 0
+        try:
+            if isinstance(raw, WorkbenchError):
+                code, lost = records.code(raw), lost + (raw.kind == "unavailable" and "server running" in str(raw))
+            elif not workload.streams:
+                workload.check(raw)
+        except WorkbenchError as error:
+            code = records.code(error)
+        if workload.streams:
+            first, last, count = (math.nan, math.nan, 0) if code else raw
+            records.first.append((first - origin - due) * 1e3)
+            records.between.append((last - first) * 1e3 / (count - 1) if count > 1 else math.nan)
+            records.replies.append(count)
+        records.start.append(due)
+        records.latency.append((end - origin - due) * 1e3)
+        records.service.append((end - origin - sent) * 1e3)
+        records.error.append(code)
+    if lost and lost == len(landed):
+        time.sleep(0.001)  # no spinning against a server that is down
+
+
+def warm_up(workload: Workload, flight: Flight, load: Load, seconds: float) -> Records:
+    """Open the connections and wake the model: for `seconds`, and for two requests in each slot at least."""
+    concurrency = min(load.concurrency, 4) if load.rate else load.concurrency
+
+    def enough(records: Records) -> bool:
+        return records.elapsed >= seconds and (len(records.error) > 2 * concurrency or bool(records.messages))
+
+    return drive(workload, flight, Load(concurrency), enough) if seconds else Records()

@@ -1,0 +1,66 @@
+"""Confidence intervals for samples that are correlated in time, as latencies are."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+BLOCKS = 10
+UNKNOWN = (math.nan, math.nan)
+
+
+def student(degrees: int) -> float:
+    """Student's t for a two-sided 95% interval, by its series in the normal quantile: within 1% from 3 degrees up."""
+    z = 1.959964
+    terms = ((z**3 + z) / 4, (5 * z**5 + 16 * z**3 + 3 * z) / 96, (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384)
+    return z + sum(term / degrees**power for power, term in enumerate(terms, 1))
+
+
+def margin(values: np.ndarray) -> float:
+    """Half the 95% interval of the mean of block values, widened as far as neighbouring blocks still agree."""
+    centred = values - values.mean()
+    spread = float(centred @ centred)
+    if not spread:
+        return 0.0
+    lag = min(max(float(centred[1:] @ centred[:-1]) / spread, 0), 0.8)
+    return student(len(values) - 1) * math.sqrt(spread / (len(values) - 1) / len(values) * (1 + lag) / (1 - lag))
+
+
+def _block_means(values: np.ndarray) -> np.ndarray:
+    return np.array([block.mean(dtype=float) for block in np.array_split(values, BLOCKS)])
+
+
+def mean_interval(values: np.ndarray) -> tuple[float, float]:
+    """By batch means: blocks of consecutive samples are nearly independent where single samples are not."""
+    if len(values) < 2 * BLOCKS:
+        return UNKNOWN
+    mean, half = float(values.mean(dtype=float)), margin(_block_means(values))
+    return max(mean - half, 0), mean + half
+
+
+def percentile_interval(values: np.ndarray, percent: float) -> tuple[float, float]:
+    """The interval of the share of samples below the percentile, mapped back to values (Woodruff's method)."""
+    if len(values) < 2 * BLOCKS:
+        return UNKNOWN
+    share = percent / 100
+    independent = 1.96 * math.sqrt(share * (1 - share) / len(values))
+    half = max(margin(_block_means(values <= np.quantile(values, share))), independent)
+    low, high = np.quantile(values, [max(share - half, 0), min(share + half, 1)])
+    return float(low), float(high) if share + half < 1 else math.inf
+
+
+def longest_stall(sent: np.ndarray, ended: np.ndarray) -> float:
+    """The seconds for which a server held requests and answered none, if that is far beyond its usual; else 0."""
+    if len(ended) < 5:
+        return 0.0
+    order = np.argsort(ended)
+    ended = ended[order]
+    oldest = np.minimum.accumulate(sent[order][::-1])[::-1]  # among the requests that had not yet ended
+    waits = np.sort(ended - np.maximum(oldest, np.concatenate([[0], ended[:-1]])))
+    others = waits[: -min(3, len(waits) // 5)]
+    usual = others[np.searchsorted(np.cumsum(others), others.sum() * 0.9)] if others.sum() > 0 else 0
+    if waits[-1] > max(0.15, 4 * usual):
+        return float(waits[-1])
+    held = ended - sent[order]  # one instance can stall while the others answer
+    return float(held.max()) if held.max() > 0.25 + 5 * np.quantile(held, 0.9) else 0.0

@@ -1,0 +1,47 @@
+"""Saved runs: a Parquet table of requests, with everything else as JSON in its metadata."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import files
+from ..errors import FormatError
+from ..files import StrPath
+from .load import Columns
+
+FORMAT = 1
+_KEY = b"workbench.run"
+
+
+def save(requests: Any, facts: dict[str, Any], path: StrPath, overwrite: bool) -> Path:
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    table = pa.Table.from_pandas(requests, preserve_index=False)
+    with files.atomic(path, overwrite) as scratch:
+        pq.write_table(table.replace_schema_metadata({_KEY: json.dumps({"format": FORMAT, **facts})}), scratch)
+    return Path(path)
+
+
+def read(path: StrPath) -> tuple[Columns, dict[str, Any]]:
+    import pandas as pd
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    raw = files.read_bytes(path)
+    try:
+        table = pq.read_table(pa.BufferReader(raw))
+        facts = json.loads(table.schema.metadata[_KEY])
+        if (version := facts.pop("format")) == FORMAT:
+            frame = table.to_pandas().drop(columns=["ok", "rows"])
+            frame["error"] = (pd.Index(facts["kinds"][1:]).get_indexer(frame["error"].astype(object)) + 1).astype(
+                np.uint8
+            )
+            return {name: frame[name].to_numpy() for name in ("start_s", "latency_ms", "from_send_ms", *frame)}, facts
+    except (pa.ArrowException, OSError, LookupError, TypeError, ValueError):
+        raise FormatError(f"{path} is not a run written by Run.save, or it is damaged.") from None
+    raise FormatError(f"{path} has the format {version}, and this workbench reads {FORMAT}. Upgrade the workbench.")

@@ -1,0 +1,141 @@
+"""`verify`: whether two models, or one at several batch sizes, give the same answers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from ..display import Shown, Table
+from ..errors import InputError, positive
+from ..model import Model
+from ..result import Result
+from .workload import positional
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Difference(NamedTuple):
+    output: str
+    ok: bool
+    max_abs: float  # infinite for rows of different shapes or text, and for a NaN on one side
+    worst_row: int  # the row furthest beyond the tolerance, or nearest to it
+    rows_off: int
+    batch_size: int | None  # at which the worst row was seen; None for `map`'s own choice
+    note: str = ""
+
+
+class Verification(Shown):
+    def __init__(self, subject: str, differences: Mapping[str, Difference]) -> None:
+        self.subject, self.differences = subject, dict(differences)
+        self.ok = all(difference.ok for difference in self.differences.values())
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    @property
+    def table(self) -> pd.DataFrame:
+        import pandas as pd
+
+        return pd.DataFrame(list(self.differences.values()))
+
+    def _view(self) -> tuple[Any, ...]:
+        rows = [
+            (d.output, "yes" if d.ok else "NO", d.max_abs, d.worst_row, d.rows_off, d.note)
+            for d in self.differences.values()
+        ]
+        table = Table(["output", "agrees", "largest difference", "worst row", "rows off", ""], rows)
+        return f"{'Same' if self.ok else 'Different'} answers: {self.subject}", table
+
+
+def verify(
+    model: Model,
+    reference: Any = None,
+    data: Any = None,
+    *,
+    rtol: float = 1e-3,
+    atol: float = 1e-4,
+    batch_sizes: Sequence[int] | None = None,
+    **options: Any,
+) -> Verification:
+    """Run both on the data. Floats must agree within `atol + rtol * abs(reference)`, and all else exactly.
+
+    Without a reference, the model's batched answers are held to its answers for one row at a time. Tensors are
+    matched by name or, where no name is shared, in order. Other options go to `map`.
+    """
+    if data is None and not isinstance(reference, Model):
+        reference, data = None, reference
+    if data is None or not isinstance(model, Model) or not isinstance(reference, Model | None):
+        raise InputError("call verify(model, reference, data), or verify(model, data) to compare batch sizes.")
+    positive(rtol=rtol or None, atol=atol or None)
+    values = positional(model, data)
+    alone: dict[str, Any] = options | {"batch_size": 1, "concurrency": 1}
+    sizes = batch_sizes or [options.pop("batch_size", None)]
+    if reference is None or reference is model:
+        if not model.signature.batching:
+            raise InputError(
+                f"model {model.name!r} does not batch, so there are no batch sizes to compare. Give a reference."
+            )
+        subject, expected = (
+            f"{model.name} in batches and row by row",
+            model.map(*values, **alone),
+        )
+    else:
+        theirs = values
+        if model.inputs and not set(model.inputs.names) & set(reference.inputs.names):
+            theirs = [value for _, value in model.signature.bind(values)]
+        subject, expected = f"{model.name} and {reference.name}", reference.map(*theirs, **options)
+    worst: dict[str, tuple[float, Difference]] = {}
+    for size in sizes:
+        actual = model.map(*values, batch_size=size, **options)
+        for name, score, difference in _differences(actual, expected, rtol, atol):
+            if name not in worst or score > worst[name][0]:
+                worst[name] = score, difference._replace(batch_size=size)
+    return Verification(subject, {name: difference for name, (_, difference) in worst.items()})
+
+
+def _differences(actual: Result, expected: Result, rtol: float, atol: float) -> list[tuple[str, float, Difference]]:
+    theirs = dict(expected)
+    if len(actual) == len(expected) and not actual.keys() & expected.keys():
+        theirs = dict(zip(actual, expected.values(), strict=True))
+    found = []
+    for name in {**actual, **theirs}:
+        if name not in actual or name not in theirs:
+            note = "only one of the two has it; choose with outputs="
+            found.append((name, math.inf, Difference(name, False, math.inf, 0, 0, None, note)))
+            continue
+        a, b = actual[name], theirs[name]
+        if a.dtype != object and b.dtype != object:
+            gaps, excess = np.concatenate(
+                [_rows(a[at : at + 256], b[at : at + 256], rtol, atol) for at in range(0, len(a), 256)], 1
+            )
+        else:
+            pairs = (
+                [np.array(row, getattr(row, "dtype", object))[None] for row in pair] for pair in zip(a, b, strict=True)
+            )
+            gaps, excess = np.concatenate([_rows(x, y, rtol, atol) for x, y in pairs], 1)
+        row = int(excess.argmax())
+        shapes = np.shape(a[row]), np.shape(b[row])
+        note = f"its shape is {list(shapes[0])}, not {list(shapes[1])}" if shapes[0] != shapes[1] else ""
+        off = int((excess > 1).sum())
+        found.append((name, float(excess[row]), Difference(name, not off, float(gaps.max()), row, off, None, note)))
+    return found
+
+
+def _rows(a: np.ndarray, b: np.ndarray, rtol: float, atol: float) -> np.ndarray:
+    """For each row, its largest difference, and that as a multiple of what is allowed."""
+    if a.shape != b.shape:
+        return np.full((2, len(a)), math.inf)
+    a, b = a.reshape(len(a), -1), b.reshape(len(b), -1)
+    with np.errstate(all="ignore"):
+        if object in (a.dtype, b.dtype):
+            gap = excess = np.where(a == b, 0, math.inf)
+        else:
+            same = (a == b) | ((a != a) & (b != b))
+            gap = np.abs(a.astype(float) - b)
+            excess = gap / (atol + rtol * np.abs(b.astype(float))) if "f" in (a.dtype.kind, b.dtype.kind) else gap + 2
+            gap, excess = (np.where(same, 0, np.where(np.isnan(x), math.inf, x)) for x in (gap, excess))
+    return np.array([gap.max(axis=1, initial=0), excess.max(axis=1, initial=0)])

@@ -1,0 +1,97 @@
+"""A server that answers `MSService` calls with any `Model`."""
+
+from __future__ import annotations
+
+import math
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from ..display import Shown
+from ..errors import DeadlineError, FormatError, InputError, SetupError, UnavailableError, WorkbenchError
+from ..model import Model
+from ..signature import TensorSpec, fit_request
+
+_CODES = {
+    InputError: "INVALID_ARGUMENT",
+    FormatError: "INVALID_ARGUMENT",
+    DeadlineError: "DEADLINE_EXCEEDED",
+    UnavailableError: "UNAVAILABLE",
+}
+
+
+def _unflatten(model: Model, spec: TensorSpec, array: np.ndarray) -> np.ndarray:
+    """The stock client sends an image file as one flat list, which gets the model's shape back here."""
+    signature = model.signature
+    if array.ndim != 1 or fit_request(array.shape, spec.shape, signature.batching) is not None:
+        return array
+    dims = signature.dims(spec)
+    shape = (1, *dims) if signature.batching and -1 in dims else spec.shape
+    unit = math.prod(size for size in shape if size != -1)
+    if shape.count(-1) > 1 or not array.size or (array.size % unit if -1 in shape else array.size != unit):
+        raise InputError(
+            f"model {model.name!r}: input {spec.name!r} came as {array.size} flat values, which do not fill its shape "
+            f"{list(spec.shape)} in one clear way: that takes {'a multiple of ' * (-1 in shape)}{unit}."
+        )
+    return array.reshape(shape)
+
+
+class Bridge(Shown):
+    """It listens at `url` until `stop()`, the end of its `with` block, or the end of this process."""
+
+    def __init__(self, model: Model, host: str, port: int, workers: int) -> None:
+        import grpc
+
+        from ..transports import mindspore as wire
+
+        def predict(request: bytes, context: Any) -> bytes:
+            try:
+                arrays = wire.unpack(request)
+                if len(arrays) <= len(model.inputs):
+                    arrays = [_unflatten(model, *pair) for pair in zip(model.inputs, arrays, strict=False)]
+                left = context.time_remaining()
+                result = model.infer(*arrays, timeout=max(min(left or math.inf, model.transport.timeout), 1e-3))
+                return wire.pack(result[name] for name in model.outputs.names or result)
+            except WorkbenchError as error:
+                return context.abort(grpc.StatusCode[_CODES.get(type(error), "INTERNAL")], str(error)[:2000])
+
+        for spec in (*model.inputs, *model.outputs):
+            if spec.datatype == "BYTES":
+                raise InputError(f"model {model.name!r}: {spec.name!r} is BYTES, and MSService has no such datatype.")
+        model.require_plain()
+        methods = {"Predict": predict, "Test": lambda request, context: b""}
+        handlers = {name: grpc.unary_unary_rpc_method_handler(method) for name, method in methods.items()}
+        options = [("grpc.max_receive_message_length", -1), ("grpc.so_reuseport", 0)]
+        pool = ThreadPoolExecutor(workers, "workbench-bridge")
+        server = grpc.server(pool, [grpc.method_handlers_generic_handler(wire.SERVICE, handlers)], options=options)
+        try:
+            port = server.add_insecure_port(f"{host}:{port}")
+        except RuntimeError:
+            raise SetupError(f"cannot listen on {host}:{port}. Choose another port, or leave it out.") from None
+        server.start()
+        self.model, self.url = model, f"mindspore://{host}:{port}"
+        self.stop = weakref.finalize(self, _stop, server, pool)
+
+    def __enter__(self) -> Bridge:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    def _view(self) -> tuple[Any, ...]:
+        return (f"MSService bridge to {self.model.name} at {self.url}, {'running' if self.stop.alive else 'stopped'}",)
+
+
+def _stop(server: Any, pool: ThreadPoolExecutor) -> None:
+    server.stop(0.5).wait(2)
+    pool.shutdown(wait=False, cancel_futures=True)
+
+
+def serve(model: Model, port: int = 0, host: str = "127.0.0.1", workers: int = 32) -> Bridge:
+    """Answer MindSpore Serving's clients with `model`, on a free loopback port unless told otherwise.
+
+    Keep the result: the bridge stops when nothing refers to it any more.
+    """
+    return Bridge(model, host, port, workers)

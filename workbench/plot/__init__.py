@@ -1,0 +1,23 @@
+"""Plots of outputs and latencies. Each takes plain data and `ax=`, and returns its Axes."""
+
+from .canvas import panels, save
+from .diagram import pipeline
+from .latency import breakdown, curve, histogram, percentiles, timeline, trials
+from .outputs import confusion, embeddings, images, similarity, top_k
+
+__all__ = [
+    "breakdown",
+    "confusion",
+    "curve",
+    "embeddings",
+    "histogram",
+    "images",
+    "panels",
+    "percentiles",
+    "pipeline",
+    "save",
+    "similarity",
+    "timeline",
+    "top_k",
+    "trials",
+]
