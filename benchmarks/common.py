@@ -59,6 +59,7 @@ def interleaved(
     times: list[list[float]] = [[] for _ in calls]
     for _ in range(rounds):
         for call, count, samples in zip(calls, counts, times, strict=True):
+            time.sleep(0.1)  # ONNX Runtime's threads spin for a while after a run
             started = clock()
             for _ in range(count):
                 call()

@@ -59,12 +59,10 @@ def rows() -> Rows:
     def lenet_here(images: np.ndarray) -> list[Any]:
         return [lenet.run(None, {"image": images[at : at + 256]}) for at in range(0, len(images), 256)]
 
+    with wb.examples.connect("grpc") as client:  # tritony's default protocol, and the one that it does fully
+        peer = functools.partial(peers.tritony().InferenceClient.create_with, url=client.url.partition("://")[2])
     for protocol in ("http", "grpc"):
         with wb.examples.connect(protocol) as client:
-            peer = functools.partial(
-                peers.tritony().InferenceClient.create_with, url=client.url.partition("://")[2], protocol=protocol
-            )
-            peer = functools.partial(peer, run_async=protocol == "grpc")  # its HTTP client fails in its asyncio mode
             calls = [
                 functools.partial(client["bert"].map, tokens, pad=0),
                 functools.partial(peer("bert"), padded(tokens, range(1000))),

@@ -171,8 +171,7 @@ def _narrow(array: Any, datatype: str) -> np.ndarray:
 
 def _utf8(array: np.ndarray) -> list[bytes]:
     items = array.ravel().tolist()
-    kinds = set(map(type, items))
-    if kinds <= {bytes}:
+    if items and type(items[0]) is bytes and set(map(type, items)) == {bytes}:
         return items
     try:
         return list(map(str.encode, items))
@@ -212,12 +211,14 @@ def to_wire(array: np.ndarray, datatype: str) -> Buffer:
     return array.tobytes() if array.nbytes < 16384 else np.ascontiguousarray(array).data.cast("B")
 
 
-def _frame(items: list[bytes]) -> bytes:
-    lengths = np.fromiter(map(len, items), "<u4", len(items))
-    parts = [b""] * (2 * len(items))
-    parts[::2] = lengths.view("V4").tolist()
-    parts[1::2] = items
-    return b"".join(parts)
+def _frame(items: list[bytes]) -> bytearray:
+    """Join the items with a gap before each, then write all the lengths into the gaps at once."""
+    framed = bytearray(4).join([b"", *items])
+    if items:
+        lengths = np.fromiter(map(len, items), np.int64, len(items))
+        at_every_byte = np.ndarray(len(framed) - 3, "<u4", framed, strides=(1,))
+        at_every_byte[(lengths + 4).cumsum() - lengths - 4] = lengths
+    return framed
 
 
 def from_wire(raw: Buffer, datatype: str, shape: Sequence[int]) -> np.ndarray:
@@ -254,7 +255,7 @@ def decode(raw: Buffer, datatype: Any, shape: Sequence[int]) -> np.ndarray:
 def encode_bytes(values: Any) -> bytes:
     """Strings in the BYTES wire format: for each, a little-endian 32-bit length and then its UTF-8 bytes."""
     try:
-        return _frame(_utf8(as_array(values, text=True)))
+        return bytes(_frame(_utf8(as_array(values, text=True))))
     except InputError as error:
         raise error if error.row is None else error.about(f"row {error.row}") from None
 

@@ -40,7 +40,7 @@ class Transport:
     url: str
     timeout: float
     remote = True
-    in_flight = 4  # how many requests `map` keeps going
+    in_flight = 8  # how many requests `map` keeps going
     batch_rows: int | None = None  # where the model's own limit is not the best batch size
 
     def ask(self, method: str, timeout: float | None = None, **fields: Any) -> dict[str, Any]:

@@ -50,6 +50,10 @@ class Channel:
             "grpc.use_local_subchannel_pool": 1,  # a new channel must not inherit another's reconnect delay
             "grpc.enable_retries": 0,
             "grpc.enable_http_proxy": 0,
+            # Large tensors in few frames, with no round trips to widen the window.
+            "grpc.http2.max_frame_size": 2**22,
+            "grpc.http2.lookahead_bytes": 2**24,
+            "grpc.http2.bdp_probe": 0,
             **dict(address.channel_options),
         }
         compression = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}.get(

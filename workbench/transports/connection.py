@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 import ssl
+import sys
 from collections.abc import Sequence
 
 import httptools
@@ -43,7 +44,7 @@ class Connection:
         self.response = Response()
         self._parser = httptools.HttpResponseParser(self)
         self._rest: memoryview | None = None  # the part of a large body that is still to come
-        self.received = 0
+        self.received, self._low_water = 0, 1
 
     def begin(self, chunks: Sequence[Buffer]) -> None:
         self.unsent, self.response, self.received = list(chunks), Response(), 0
@@ -52,7 +53,7 @@ class Connection:
         """Send some of the request."""
         chunk = self.unsent[0]
         try:
-            sent = self.sock.send(chunk if len(chunk) <= 16 * _CHUNK else memoryview(chunk)[: 16 * _CHUNK])
+            sent = self.sock.send(chunk)
         except (BrokenPipeError, ConnectionResetError, ssl.SSLEOFError):
             self.unsent.clear()  # a proxy that refuses a request says why, and hangs up before the end of it
             return
@@ -69,6 +70,7 @@ class Connection:
             if not count:
                 raise ConnectionResetError(f"the connection was cut with {len(self._rest)} bytes of the reply to come")
             self._rest = self._rest[count:] if count < len(self._rest) else None
+            self._wake_after(min(len(self._rest or b""), 2**20))
             return self._rest is None
         data = self.sock.recv(_CHUNK)
         if not data:
@@ -92,6 +94,13 @@ class Connection:
             if response.status and b"content-length" in response.headers:
                 self._reserve(int(response.headers[b"content-length"]))
         return response.complete
+
+    def _wake_after(self, size: int) -> None:
+        """Sleep until this much has arrived: waking for every packet costs a fifth of a large reply's CPU time."""
+        size = size if size >= 2 * _CHUNK else 1
+        if size != self._low_water and sys.platform == "linux" and not isinstance(self.sock, ssl.SSLSocket):
+            self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, size)
+            self._low_water = size
 
     def _reserve(self, length: int) -> None:
         """Read the rest straight into memory that the result can keep, aligned where the tensors start."""
