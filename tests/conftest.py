@@ -1,7 +1,9 @@
 import contextlib
 import os
+import shutil
 import signal
 import socket
+import sysconfig
 import threading
 import time
 
@@ -56,6 +58,14 @@ def examples():
 @pytest.fixture
 def repo(tmp_path):
     return wb.Repository(tmp_path / "models")
+
+
+def program(name):
+    """A program that `make test` installs where it can. In CI, a missing one is a failure."""
+    found = shutil.which(name, path=os.pathsep.join([sysconfig.get_path("scripts"), os.environ["PATH"], "/usr/sbin"]))
+    if not found:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return found
 
 
 def free_port():

@@ -2,7 +2,6 @@
 
 import json
 import pickle
-import shutil
 import subprocess
 
 import frameworks
@@ -13,7 +12,7 @@ import psutil
 import pytest
 import torch
 import zoo
-from conftest import eventually, free_port
+from conftest import eventually, free_port, program
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx import TensorProto as T
@@ -34,7 +33,7 @@ def test_the_text_reads_as_a_person_would_write_it(tmp_path):
         zoo.adder(tmp_path / "add.onnx"), queue_delay_ms=0.5, instances=2, gpus=[0, 1], versions=[1]
     )
     assert str(config) == (
-        'name: "add"\nplatform: "onnxruntime_onnx"\n'
+        'platform: "onnxruntime_onnx"\n'
         "version_policy {\n  specific { versions: [1] }\n}\nmax_batch_size: 32\n"
         'input {\n  name: "x"\n  data_type: TYPE_FP32\n  dims: [4]\n}\n'
         'output {\n  name: "y"\n  data_type: TYPE_FP32\n  dims: [4]\n}\n'
@@ -226,7 +225,6 @@ def test_a_submarine_description_gives_exactly_its_config(tmp_path):
 @pytest.fixture
 def s3(tmp_path):
     """A real S3 server: SeaweedFS."""
-    assert shutil.which("weed"), "the test needs SeaweedFS: run make test, or install conda-forge's seaweedfs"
     port, keys = free_port(), {"accessKey": "key", "secretKey": "secret"}
     (tmp_path / "s3.json").write_text(
         json.dumps({"identities": [{"name": "test", "credentials": [keys], "actions": ["Admin"]}]})
@@ -240,7 +238,7 @@ def s3(tmp_path):
         "-master.raftHashicorp",
     ]
     command = [
-        "weed",
+        program("weed"),
         "server",
         "-s3",
         "-ip=127.0.0.1",

@@ -2,13 +2,12 @@
 
 import getpass
 import pickle
-import shutil
 import subprocess
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from conftest import eventually, free_port
+from conftest import eventually, free_port, program
 
 import workbench as wb
 
@@ -51,8 +50,7 @@ def proxy(server, tmp_path_factory):
     ports = {name: free_port() for name in ("https", "mutual", "grpcs")}
     urls = {"http_url": server.http_url, "grpc_url": server.grpc_url}
     (folder / "nginx.conf").write_text(NGINX.format(**ports, **urls, token=TOKEN, user=getpass.getuser()))
-    program = shutil.which("nginx") or "/usr/sbin/nginx"
-    with subprocess.Popen([program, "-p", folder, "-c", "nginx.conf", "-e", "error.log"]) as nginx:
+    with subprocess.Popen([program("nginx"), "-p", folder, "-c", "nginx.conf", "-e", "error.log"]) as nginx:
         try:
             eventually((folder / "nginx.pid").exists)
             yield SimpleNamespace(

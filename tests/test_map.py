@@ -24,7 +24,7 @@ MASK = [[1] * len(row) for row in IDS]
         lambda x: {"x": x},
         lambda x: [{"x": row} for row in x],
         lambda x: pd.Series(list(x), index=range(100, 0, -1)),
-        lambda x: pd.DataFrame({"x": list(x)}),
+        lambda x: pd.DataFrame({"id": range(100), "x": list(x)}),
     ],
 )
 def test_rows_return_in_order(client, form):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -61,7 +62,9 @@ class Client(Shown):
         except WorkbenchError as error:
             self._about = f"No answer when connecting: {error}"
             return error
-        self._about = f"{'Triton' if self.server else about.get('name', '')} {about.get('version', '')}".strip()
+        self._about = re.sub(
+            r"^(triton|workbench-\w+) ", "Triton ", f"{about.get('name', '')} {about.get('version', '')}"
+        )
         self._relist(3)
         return None
 

@@ -91,7 +91,7 @@ def run(job: Job, rows: Rows, executor: Any, progress: bool | None) -> Result:
         kept = f"{answers.finished} of {rows.count} rows are finished, in model.partial."
         error = cause if isinstance(cause, WorkbenchError) else Interrupted(kept)
         if error is cause and answers.finished:
-            error.args = (f"{error} {kept}",)
+            error.args = (f"{str(error).rstrip('.')}. {kept}",)
         error.partial = model.partial
         raise error from cause.__cause__
     return result(answers.outputs)

@@ -91,7 +91,7 @@ class Rows:
                 dense = dense.reshape(len(dense), *shape)
                 return list(dense) if fit_row(shape, dims) is None else dense
             rows = []
-            for row, value in enumerate(part):  # noqa: B007
+            for row, value in enumerate(part.to_numpy() if hasattr(part, "iloc") else part):  # noqa: B007
                 array = self.signature.convert(spec, value)
                 rows.append(array.reshape(self._fit(spec, array.shape, dims)))
             return rows

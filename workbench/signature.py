@@ -140,7 +140,8 @@ class Signature:
         named = values[0] if isinstance(values[0], Mapping) else {f"input_{i}": v for i, v in enumerate(values)}
         inputs, rows = [], rows or type(named) is Samples
         for name, value in named.items():
-            value = value[0] if rows and isinstance(value, list | tuple) and value else value[:1][0] if rows else value
+            if rows and len(value):
+                value = value[0] if isinstance(value, list | tuple) else tensors.as_array(value[:1])[0]
             array = tensors.as_array(value)
             plain = {"f": "FP32", "i": "INT32"}.get(array.dtype.kind) if not hasattr(value, "dtype") else None
             inputs.append({"name": name, "data_type": plain or array.dtype, "dims": [-1] * array.ndim})
@@ -150,8 +151,9 @@ class Signature:
         """Pair positional values, or those of one dict or DataFrame, with their inputs."""
         if len(values) == 1 and type(first := values[0]) is not np.ndarray and self._is_named(first):
             names = list(first.keys())
-            for name in names:
-                if name not in self.datatypes:
+            # A table may have other columns too, unless one of them could be a misspelt input.
+            if not (hasattr(first, "columns") and self.datatypes.keys() <= set(names)):
+                for name in (name for name in names if name not in self.datatypes):
                     raise unknown("input", name, self.datatypes)
             pairs = [(spec, first[spec.name]) for spec in self.inputs if spec.name in names]
         elif len(values) == len(self.inputs) and values:

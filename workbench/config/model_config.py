@@ -31,6 +31,8 @@ class Config:
     `decoupled`, `inputs`, `outputs`.
     """
 
+    _stem = ""  # of the model file. It names a step in an ensemble; the text has no name, so it fits any folder.
+
     def __init__(self, proto: Any = None, labels: Mapping[str, Sequence[str]] | None = None) -> None:
         self.proto = ModelConfig()
         if proto is not None:
@@ -83,7 +85,8 @@ class Config:
             raise error.about(str(file)) from None
         if file.suffix.lower() == ".json":
             config.proto.default_model_filename = "model.json"
-        return config._finish({"name": re.sub(r"[^\w.-]", "_", file.stem, flags=re.ASCII), **options})
+        config._stem = file.stem
+        return config._finish(options)
 
     @classmethod
     def from_specs(
@@ -135,8 +138,9 @@ class Config:
         Inputs that no step produces become the ensemble's inputs. Outputs that no step takes become its outputs,
         unless `outputs` names them.
         """
+        named = [step.replace(name=step.name or step._stem).proto for step in steps]
         try:
-            return cls(ensemble.wire(name, [step.proto for step in steps], wires or {}, outputs)).replace(**options)
+            return cls(ensemble.wire(name, named, wires or {}, outputs)).replace(**options)
         except WorkbenchError as error:
             raise error.about(f"ensemble {name!r}") from None
 
@@ -148,7 +152,7 @@ class Config:
     def replace(self, **options: Any) -> Config:
         """A new config with these options or fields set. `None` clears a field."""
         config = Config(self.proto, self.labels)
-        labels = options.pop("labels", None)
+        config._stem, labels = self._stem, options.pop("labels", None)
         apply(config.proto, options)
         if labels is not None:
             config._set_labels(labels)
@@ -226,7 +230,9 @@ class Config:
             (step.model_name, sorted(step.input_map.values()), sorted(step.output_map.values()))
             for step in proto.ensemble_scheduling.step
         ]
-        return plot.pipeline(inputs, steps or [(proto.name, inputs, outputs)], outputs, title=proto.name, ax=ax)
+        return plot.pipeline(
+            inputs, steps or [(proto.name or self._stem, inputs, outputs)], outputs, title=proto.name, ax=ax
+        )
 
     def __getattr__(self, name: str) -> Any:
         if name in ModelConfig.DESCRIPTOR.fields_by_name:
@@ -234,7 +240,7 @@ class Config:
         raise AttributeError(f"Config has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in ("proto", "labels"):
+        if name not in ("proto", "labels", "_stem"):
             raise ConfigError(f"a Config is not changed in place. Use config = config.replace({name}=...).")
         super().__setattr__(name, value)
 

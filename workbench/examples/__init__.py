@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import atexit
 import hashlib
 import os
+import shutil
+import tempfile
 import warnings
 from collections.abc import Sequence
 from functools import cache
@@ -37,6 +40,13 @@ def path(name: str) -> Path:
     return file
 
 
+def scratch() -> None:
+    """Work in a new, empty folder that goes when Python ends, so that a notebook's experiments touch no real file."""
+    folder = tempfile.mkdtemp(prefix="workbench-scratch-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    os.chdir(folder)
+
+
 def digits() -> tuple[np.ndarray, np.ndarray]:
     """500 MNIST digits that LeNet was not trained on: float32 images [500, 1, 28, 28] from 0 to 1, and labels."""
     with np.load(path("digits.npz")) as saved:
@@ -55,7 +65,8 @@ def minilm(name: str = "onnx/model.onnx") -> Path:
         if not (file := Path(folder, name)).is_file():
             raise SetupError(f"WORKBENCH_MINILM is set, but {file} is not there. Fetch {name} of {MINILM} into it.")
         return file
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    with warnings.catch_warnings(action="ignore"):  # in a notebook, its progress bar asks for ipywidgets
+        from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     try:
         cached = try_to_load_from_cache(MINILM, name)

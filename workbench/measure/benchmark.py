@@ -66,7 +66,10 @@ def bench(
             recipe = {"data": workload.data, "batch_size": batch_size, **options}
             records, server = cluster.spread(executor, model, recipe, load, warmup, progress)
             return make_run(workload, load, records, server)
-        with contextlib.closing(workload.flight()) as flight, Progress(model.name, None, "requests", progress) as bar:
+        with (
+            contextlib.closing(workload.flight()) as flight,
+            Progress(model.name, requests, "requests", progress) as bar,
+        ):
             if warm_up(workload, flight, load, warmup).interrupted:
                 return make_run(workload, load, [Records(interrupted=True)], {})
             before = counters.snapshot(model)

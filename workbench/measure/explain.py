@@ -38,7 +38,7 @@ def _doubts(run: Run) -> Iterator[str]:
         yield f"{count:,} of {len(run):,} requests failed ({kind}), the first with: {run.facts['messages'][kind]}"
     if run.overloaded:
         yield (
-            f"Overloaded: {run.rate:g} requests/s came due, but only {number(run.throughput / run.batch_size)} were "
+            f"Overloaded: {number(run.rate)} requests/s came due, but only {number(run.throughput / run.batch_size)} were "
             "answered, so latency grows for as long as the load lasts."
         )
         if run.unsent:

@@ -20,8 +20,6 @@ from .load import Columns
 if TYPE_CHECKING:
     import pandas as pd
 
-TAIL_SAMPLES = 10  # how many requests must lie beyond a percentile for it to mean much
-
 
 def percent_of(metric: str) -> float | None:
     """99 for "p99"; None for "mean" and "throughput"."""
@@ -75,7 +73,7 @@ class Run(Shown):
 
     def reliable(self, percent: float) -> bool:
         """Whether enough requests lie beyond this percentile for it to be more than a guess."""
-        return len(self.latencies) * (100 - percent) / 100 >= TAIL_SAMPLES
+        return len(self.latencies) * (100 - percent) / 100 >= stats.TAIL_SAMPLES
 
     def value(self, metric: str) -> float:
         if (percent := percent_of(metric)) is not None:
@@ -178,7 +176,7 @@ class Run(Shown):
 
     @property
     def title(self) -> str:
-        load = f"{self.rate:g} requests/s" if self.rate else f"{self.concurrency} in flight"
+        load = f"{number(self.rate)} requests/s" if self.rate else f"{self.concurrency} in flight"
         return f"{self.settings['model']}, {load}" + f", batches of {self.batch_size}" * (self.batch_size > 1)
 
     def plot(self, ax: Any = None) -> Any:

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 BLOCKS = 10
+TAIL_SAMPLES = 10  # how many samples must lie beyond a percentile for it to mean much
 UNKNOWN = (math.nan, math.nan)
 
 
@@ -47,7 +48,7 @@ def percentile_interval(values: np.ndarray, percent: float) -> tuple[float, floa
     independent = 1.96 * math.sqrt(share * (1 - share) / len(values))
     half = max(margin(_block_means(values <= np.quantile(values, share))), independent)
     low, high = np.quantile(values, [max(share - half, 0), min(share + half, 1)])
-    return float(low), float(high) if share + half < 1 else math.inf
+    return float(low), float(high) if share + half < 1 or len(values) * (1 - share) >= TAIL_SAMPLES else math.inf
 
 
 def longest_stall(sent: np.ndarray, ended: np.ndarray) -> float:

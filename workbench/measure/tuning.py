@@ -45,7 +45,12 @@ class Trial(NamedTuple):
         """The throughput if the limit is met; else below zero, and the higher the nearer it came."""
         if self.run is None or self.run.errors:
             return -math.inf
-        return self.run.throughput if self.within else -self.run.percentile(99)
+        # A delay slows down a lone client, so it has to win by more than noise.
+        return (
+            self.run.throughput * (0.97 if self.setting.queue_delay_ms else 1)
+            if self.within
+            else -self.run.percentile(99)
+        )
 
 
 @dataclass(repr=False)

@@ -87,7 +87,8 @@ def verify(
         theirs = values
         if model.inputs and not set(model.inputs.names) & set(reference.inputs.names):
             theirs = [value for _, value in model.signature.bind(values)]
-        subject, expected = f"{model.name} and {reference.name}", reference.map(*theirs, **options)
+        subject = " and ".join(f"{side.name} at {side.transport.url}" for side in (model, reference))
+        expected = reference.map(*theirs, **options)
     worst: dict[str, tuple[float, Difference]] = {}
     for size in sizes:
         actual = model.map(*values, batch_size=size, **options)

@@ -47,7 +47,7 @@ def images(
     said, truth = (None if values is None else _classes(values) for values in (predictions, labels))
     count = _same_length(images=pictures, predictions=said, labels=truth)
     wrong = said != truth if said is not None and truth is not None else np.zeros(count, bool)
-    shown = np.argsort(~wrong, kind="stable")[:limit] if count > limit else range(count)
+    shown = np.argsort(~wrong, kind="stable")[:limit] if count > limit else np.arange(count)
     columns = min(columns, len(shown))
     rows = math.ceil(len(shown) / columns)
     title = f"{count - wrong.sum()} of {count} right" if said is not None and truth is not None else ""

@@ -1,0 +1,77 @@
+"""The package as users get it."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+ROOT = Path(__file__).parents[1]
+
+
+def output(*command, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def uv(*arguments):
+    return output(sys.executable, "-m", "uv", "-q", *arguments, cwd=ROOT)
+
+
+@pytest.mark.timeout(900)  # the first run downloads every dependency
+def test_the_wheel_works_in_a_fresh_environment_outside_the_checkout(tmp_path):
+    uv("build", "--wheel", "--out-dir", tmp_path)
+    uv("venv", "--python", sys.executable, tmp_path / "env")
+    uv("pip", "install", "--python", tmp_path / "env", "-c", "requirements.lock", *tmp_path.glob("*.whl"))
+    workbench = tmp_path / "env/bin/workbench"
+    assert json.loads(output(workbench, "demo", "--out", "plots", "--json", cwd=tmp_path))["accuracy"] >= 0.98
+    assert [path.read_bytes()[:4] for path in (tmp_path / "plots").iterdir()] == [b"\x89PNG"] * 7
+    output(workbench, "init", "project", cwd=tmp_path)
+    assert {path.name for path in tmp_path.glob("project/*/*.ipynb")} == {
+        path.name for path in ROOT.glob("notebooks/*.ipynb")
+    }
+    done = subprocess.run([workbench, "config", "project/data/lenet.pt"], cwd=tmp_path, capture_output=True, text=True)
+    assert "pip install '.[torch]'" in done.stderr
+
+
+@pytest.mark.parametrize("platform", ["aarch64-apple-darwin", "x86_64-pc-windows-msvc"])
+def test_dependencies_resolve_elsewhere(platform, monkeypatch):
+    monkeypatch.setenv("MACOSX_DEPLOYMENT_TARGET", "14.0")
+    pins = uv(
+        "pip", "compile", "pyproject.toml", "--python-platform", platform, "--only-binary=:all:", "-o", "/dev/stdout"
+    )
+    assert int(re.search(r"tritonclient==2\.(\d+)", pins)[1]) >= 60
+
+
+def test_imports_are_light_and_need_nothing_unix_only(server):
+    script = f"""
+import os, select, sys
+sys.modules.update(dict.fromkeys(["fcntl", "resource", "termios", "pwd", "grp"]))
+for module, names in ((os, "fork killpg posix_fallocate sched_getaffinity"), (select, "epoll poll")):
+    for name in names.split():
+        delattr(module, name)
+import workbench as wb
+assert "numpy" not in sys.modules
+model = wb.connect({server.http_url!r})["double"]
+assert model.map([[1, 2, 3, 4]] * 50)["y"].sum() == 1000 and not wb.bench(model, rate=500, requests=9).errors
+print([name for name in ("pandas", "matplotlib", "grpc", "onnx", "onnxruntime", "torch") if name in sys.modules])
+"""
+    assert output(sys.executable, "-c", script) == "[]\n"
+
+
+def test_the_fixture_for_teams(repo, tmp_path):
+    repo.add("lenet", ROOT / "data/lenet.onnx", instances=1)
+    (tmp_path / "conftest.py").write_text('pytest_plugins = ["workbench.testing"]')
+    (tmp_path / "test_it.py").write_text("def test_it(triton): assert triton.ready('lenet')")
+    assert "1 passed" in output(sys.executable, "-m", "pytest", cwd=tmp_path)
+
+
+def test_the_gpu_server_publishes_on_loopback():
+    service = yaml.safe_load((ROOT / "docker/compose.yaml").read_text())["services"]["triton"]
+    assert all(port.startswith("${TRITON_BIND:-127.0.0.1}:") for port in service["ports"])
+    for source in re.findall(r"^COPY (?!--)(.+) \S+$", (ROOT / "docker/Dockerfile").read_text(), re.MULTILINE):
+        assert all((ROOT / name).exists() for name in source.split())

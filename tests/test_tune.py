@@ -1,0 +1,77 @@
+import pytest
+import zoo
+from conftest import after, eventually, interrupt
+
+import workbench as wb
+from workbench.measure import tuning
+
+SMALL = {"max_batch_sizes": [2, 16], "queue_delays_ms": [0], "instances": [1], "p99_ms": 400}
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    """A model with a fixed cost for each batch, inside an ensemble."""
+    repo = wb.Repository(tmp_path_factory.mktemp("lab") / "models")
+    zoo.add_python(repo, "sleep", zoo.SLEEP, *zoo.SECONDS, max_batch_size=2)
+    repo.add("outer", config=wb.Config.ensemble("outer", [repo["sleep"]]))
+    with wb.serve(repo, arguments=zoo.FAST) as server, wb.connect(server.grpc_url) as client:
+        yield repo, client
+
+
+@pytest.fixture
+def client(lab):
+    """After each test, the server is as it was."""
+    repo, client = lab
+    yield client
+    assert repo["sleep"].diff(client["sleep"]).empty
+    assert client["outer"].infer(0)["slept"].item() == 0
+
+
+def test_it_finds_and_confirms_a_better_config(client, tmp_path, monkeypatch):
+    monkeypatch.setattr(tuning, "_FINAL", 0.7)
+    found = wb.tune(client["sleep"], [0.01], **SMALL)
+    assert (found.best.max_batch_size, found.improved, found.met) == (16, True, True)
+    assert found.comparison.ratio > 2
+    assert found.table["stage"].tolist() == ["start", "search", "final", "confirm", "confirm"]
+    assert "times the starting config" in repr(found)
+    assert found.plot().get_ylabel() == "p99 latency (ms)"
+    assert not wb.lint(found.best.write(tmp_path / "config.pbtxt"))
+    assert "optimization" not in str(found.best)
+
+
+def test_a_limit_that_nothing_meets(client, monkeypatch):
+    monkeypatch.setattr(tuning, "_FINAL", 0.1)
+    with pytest.warns(wb.WorkbenchWarning, match="no config"):
+        found = wb.tune(client["sleep"], [0.01], **SMALL | {"p99_ms": 1, "max_batch_sizes": [2]})
+    assert (found.met, found.best.max_batch_size) == (False, 2)
+
+
+def test_an_interrupt_puts_the_config_back(client):
+    def once_changed():
+        eventually(lambda: client["sleep"].config.max_batch_size == 16)
+        interrupt()
+
+    with after(0, once_changed):
+        found = wb.tune(client["sleep"], [0.01], **SMALL)
+    assert (found.interrupted, found.best.max_batch_size) == (True, 2)
+
+
+def test_an_error_puts_back_even_a_config_that_is_not_the_files(client, monkeypatch):
+    client.load("sleep", client["sleep"].config.replace(max_batch_size=3))
+    monkeypatch.setattr(tuning._Search, "decide", lambda self: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        wb.tune(client["sleep"], [0.01], **SMALL | {"max_batch_sizes": [16]})
+    assert client["sleep"].config.max_batch_size == 3
+    client.load("sleep")
+
+
+def test_what_it_will_not_tune(client, lab, monkeypatch):
+    with pytest.raises(wb.InputError, match="one of its steps"):
+        wb.tune(client["outer"], p99_ms=50)
+    with pytest.raises(wb.ModelError, match="every request fails"):
+        wb.tune(client["sleep"], [-1], p99_ms=50)
+    with wb.local(lab[0].path / "sleep") as local, pytest.raises(wb.InputError, match="Triton server"):
+        wb.tune(local, p99_ms=50)
+    monkeypatch.setattr(wb.Client, "server", None)
+    with pytest.raises(wb.InputError, match="allow_reload=True"):
+        wb.tune(client["sleep"], p99_ms=50)
