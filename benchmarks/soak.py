@@ -1,4 +1,4 @@
-"""A million requests and a million rows: memory, threads and file descriptors."""
+"""A million requests: memory, threads and file descriptors."""
 
 import threading
 import time
@@ -66,11 +66,5 @@ def _soak(protocol: str, model: wb.Model) -> Any:
         "",
         "",
         "flat",
-    )
-    data = np.ones((1_000_000, 4))
-    result, samples = watched(lambda: model.map(data))
-    yield (
-        f"Peak memory of `map` on a million rows, with its {result['y'].nbytes / 1e6:.0f} MB result, {protocol}",
-        f"{np.ptp(samples[:, 0]):.0f} MB",
     )
     return run

@@ -39,6 +39,13 @@ def test_paddle_gives_its_own_answers_from_eight_threads_in_flat_memory(paddles,
     assert not any(worker.is_running() for worker in workers)
 
 
+def test_a_paddle_graph_that_onednn_cannot_run(paddles):
+    with wb.local(paddles["json"] / "grow.json", workers=1) as model:
+        for _ in range(2):
+            (answer,) = model.infer(np.ones((3, 8, 8))).values()
+            np.testing.assert_allclose(answer, np.load(paddles["json"] / "grown.npy"), atol=1e-5)
+
+
 def test_a_paddle_worker_is_replaced_after_a_crash_or_a_hang(paddles):
     with wb.local(paddles["json"] / "bare.json", workers=1) as model:
         engine = model.transport._engines[0]

@@ -107,8 +107,10 @@ def test_bad_options(http, options):
         wb.bench(http["double"], **options)
 
 
-def test_steps_streams_and_sequences(server, http):
+def test_steps_streams_and_sequences(server, http, examples):
     assert list(wb.bench(http["chain"], requests=20).server["steps"]) == ["add", "double"]
+    crowded = wb.bench(examples["embed"], wb.examples.sentences()[0], concurrency=16, requests=100).server
+    assert crowded["queue_ms"] >= 0.9 * crowded["steps"]["bert"]["queue_ms"] > 0
     assert wb.bench(http["total"], concurrency=2, requests=20).errors == 0
     with wb.connect(server.grpc_url) as client:
         run = wb.bench(client["count"], [4], requests=5)

@@ -95,7 +95,7 @@ class _Watcher:
         self._next = records.elapsed * 1.15
         run = make_run(self._workload, self._load, [records], {})
         failing = len(run) > 0 and run.columns["error"][-max(len(run) // 2, 1) :].all()
-        close = run.uncertainty() <= (0.025 if records.elapsed < 2 * SHORTEST else 0.05)
+        close = run.uncertainty() <= min(0.025 * 2 ** (records.elapsed // 3), 0.1)  # patience wears thin
         return bool(records.elapsed >= LONGEST or failing or run.overloaded or close)
 
 

@@ -44,4 +44,7 @@ def between(model: Model, before: Snapshot, after: Snapshot, ours: int) -> dict[
             others = max(others, gained["requests"] + gained["failed"] - ours * max(steps.count(name), 1))
     # Triton counts a request just after it answers, so a few of the warm-up's can fall inside.
     others = others if others > 2 + ours * 0.002 else 0
-    return figures.pop(model.name) | {"steps": figures, "other_requests": others}
+    own = figures.pop(model.name)
+    if steps:  # an ensemble's own queue time leaves out the wait at each step
+        own["queue_ms"] = max(own["total_ms"] - sum(own[f"{stage}_ms"] for stage in STAGES if stage != "queue"), 0)
+    return own | {"steps": figures, "other_requests": others}

@@ -38,8 +38,8 @@ def _doubts(run: Run) -> Iterator[str]:
         yield f"{count:,} of {len(run):,} requests failed ({kind}), the first with: {run.facts['messages'][kind]}"
     if run.overloaded:
         yield (
-            f"Overloaded: {number(run.rate)} requests/s came due, but only {number(run.throughput / run.batch_size)} were "
-            "answered, so latency grows for as long as the load lasts."
+            f"Overloaded: {number(run.rate)} requests/s came due, but only "
+            f"{number(run.throughput / run.batch_size)} were answered, so latency grows while the load lasts."
         )
         if run.unsent:
             yield f"{run.unsent:,} overdue requests were never sent, so the true latencies are higher still."
@@ -65,13 +65,13 @@ def _where_time_goes(run: Run) -> Iterator[str]:
     server = run.server
     if not server:
         return
-    mean = float(run.columns["from_send_ms"][run.columns["error"] == 0].mean(dtype=float))
-    steps = server.get("steps", {})
-    queue = sum(step["queue_ms"] for step in steps.values()) if steps else server["queue_ms"]
+    mean, sent = run.value("mean"), float(run.columns["from_send_ms"][run.columns["error"] == 0].mean(dtype=float))
+    steps, queue = server.get("steps", {}), server["queue_ms"]
     parts = {
+        "waiting to be sent": mean - sent,
         "waiting in the server's queue": queue,
         "in the model": server["total_ms"] - queue,
-        "in the network, the server's front end and the client": mean - server["total_ms"],
+        "in the network, the server's front end and the client": sent - server["total_ms"],
     }
     place = max(parts, key=parts.__getitem__)
     yield f"The largest part of a request's time, {min(parts[place] / mean, 1):.0%}, is spent {place}."

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from ..errors import ConfigError, FileError, FormatError
 from ..files import os_errors
@@ -20,14 +20,26 @@ _UNNAMED_AXIS = re.compile(r"|unk__\d+|.*_dim_\d+|.*_dynamic_axes_\d+|\?|None|-1
 
 
 def _read(path: Path) -> Any:
+    """The model without its large weights. One `add` or `lint` asks several times, so large files are remembered."""
+    with os_errors("read", path):
+        status = path.stat()
+    read = _outline if status.st_size > 2**23 else _outline.__wrapped__
+    return read(path, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=8)
+def _outline(path: Path, *identity: int) -> Any:
     import onnx
     from google.protobuf.message import DecodeError
 
     try:
         with os_errors("read", path):
             model = onnx.load(path, format="protobuf", load_external_data=False)
+        for tensor in model.graph.initializer:
+            if math.prod(tensor.dims) > 1024:  # small ones may hold shapes
+                tensor.ClearField("raw_data")
         if model.graph.output:
-            return model
+            return model.FromString(model.SerializeToString())  # only a copy lets go of the weights' memory
     except DecodeError:
         pass
     raise FormatError(f"{path} is not an ONNX model. It may be cut short, or be a Git LFS pointer.")
@@ -64,9 +76,6 @@ def graph(path: Path, example: Any = None, dynamic_axes: Any = None) -> Graph:
     outputs = [value.type.tensor_type for value in model.graph.output]
     axes = [dim for tensor in outputs for dim in tensor.shape.dim[1:]]
     if any(not t.HasField("shape") for t in outputs) or any(not dim.dim_value for dim in axes):
-        for tensor in model.graph.initializer:
-            if np.prod(tensor.dims) > 1024:  # small ones may hold shapes
-                tensor.ClearField("raw_data")
         model = onnx.shape_inference.infer_shapes(model)
     weights = {tensor.name for tensor in model.graph.initializer}
     first_axes, unranked = set[str](), set[str]()
@@ -107,8 +116,8 @@ def load(path: Path, inputs: Sequence[str], outputs: Sequence[str], threads: int
     providers = [("CUDAExecutionProvider", {"device_id": gpu})] * (gpu is not None) + ["CPUExecutionProvider"]
     session = onnxruntime.InferenceSession(str(path), options, providers)
     text = {value.name for value in session.get_inputs() if value.type == "tensor(string)"}
-    scalars = {spec.name for spec in graph(path).inputs if not spec.shape} if _has_bare(session) else set()
-    scalars -= graph(path).unranked if scalars else set()
+    declared = graph(path)  # a session does not tell a scalar from a tensor with no stated rank
+    scalars = {spec.name for spec in declared.inputs if not spec.shape} - declared.unranked
     names = list(outputs)
 
     def predict(arrays: Arrays) -> Arrays:
@@ -120,8 +129,3 @@ def load(path: Path, inputs: Sequence[str], outputs: Sequence[str], threads: int
         return {name: array if array.ndim else array.reshape(1) for name, array in zip(names, results, strict=True)}
 
     return predict
-
-
-def _has_bare(session: Any) -> bool:
-    """Whether an input is a scalar or has no stated rank, which a session does not tell apart."""
-    return any(not value.shape for value in session.get_inputs())

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import warnings
 from collections.abc import Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -90,13 +91,38 @@ def has_gpu() -> bool:
 
 
 def load(path: Path, inputs: Sequence[str], outputs: Sequence[str], threads: int, gpu: int | None) -> Predictor:
+    """oneDNN is several times faster, but fails on some legal graphs. It is dropped once a run needs that."""
+    plain = cache(partial(_predictor, path, outputs, threads, gpu, onednn=False))
+    try:
+        current = _predictor(path, outputs, threads, gpu, onednn=True) if gpu is None else plain()
+    except Exception:
+        current = plain()
+
+    def predict(arrays: Arrays) -> Arrays:
+        nonlocal current
+        try:
+            return current(arrays)
+        except Exception:
+            if current is plain():
+                raise
+        answer = plain()(arrays)
+        current = plain()
+        return answer
+
+    return predict
+
+
+def _predictor(path: Path, outputs: Sequence[str], threads: int, gpu: int | None, onednn: bool) -> Predictor:
     inference = _import("paddle.inference")
     weights = files(path).get("model.pdiparams")
     config = inference.Config()
     config.set_prog_file(str(path))
     config.set_params_file(str(weights or ""))
     config.disable_glog_info()
-    config.disable_onednn()  # it fails on some legal graphs
+    if onednn:
+        config.set_onednn_cache_capacity(8)  # it keeps kernels for each input shape, without limit by default
+    else:
+        config.disable_onednn()
     config.set_cpu_math_library_num_threads(threads)
     if gpu is not None:
         config.enable_use_gpu(256, gpu)

@@ -49,6 +49,7 @@ class Channel:
             "grpc.max_receive_message_length": -1,
             "grpc.use_local_subchannel_pool": 1,  # a new channel must not inherit another's reconnect delay
             "grpc.enable_retries": 0,
+            "grpc.enable_channelz": 0,
             "grpc.enable_http_proxy": 0,
             # Large tensors in few frames, with no round trips to widen the window.
             "grpc.http2.max_frame_size": 2**22,

@@ -178,3 +178,4 @@ def work() -> None:
                 answer = failure(error)
             pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
             answers.flush()
+    os._exit(0)  # a framework's own clean-up may never return
