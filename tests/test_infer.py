@@ -28,6 +28,10 @@ def test_every_datatype_returns_as_itself(client, datatype):
     assert (answer.tolist(), answer.dtype, answer.flags.writeable) == ([1, 0, 1], DTYPES[datatype], True)
 
 
+def test_an_empty_array_of_the_very_shape_is_sent(client):
+    assert echo(client, "FP32", np.zeros(0)).shape == (0,)
+
+
 def test_outputs_after_an_odd_sized_one_are_aligned(client):
     result = client["echo"].infer({"UINT8": [1], "FP64": np.arange(20_000.0)})
     assert result["fp64"].flags.aligned

@@ -6,7 +6,7 @@ import contextlib
 import json
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -153,6 +153,9 @@ class Client(Shown):
 
     def __getitem__(self, name: str) -> Model:
         return self.model(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(sorted(self.ready_models()))
 
     def __contains__(self, name: str) -> bool:
         return self.ready(name)

@@ -351,7 +351,7 @@ def local(
 
     try:
         positive(whole=True, workers=workers)
-        positive(timeout=timeout)
+        positive(timeout=timeout or 0)
         backend, file, config = resolve(Path(path).expanduser().absolute(), version, config, options)
         return Model(Local(backend, file, config.to_dict(), workers or runtimes.cores(), timeout), config.name)
     except WorkbenchError as error:

@@ -163,7 +163,7 @@ class Signature:
         else:
             pairs = list(zip(self.inputs, values, strict=False))
         given = [spec for spec, _ in pairs]
-        if missing := [spec for spec in self.inputs if not spec.optional and spec not in given]:
+        if missing := [spec for spec in self.inputs if spec not in given and not (spec.optional and given)]:
             raise InputError(f"missing input(s) {missing}. Pass {self.inputs.names} in that order, or one dict.")
         return pairs
 
@@ -192,8 +192,8 @@ class Signature:
             if any(len(column) != 1 for column in values[0].values()):
                 raise InputError("the data has several rows, and the model does not batch. Use map().")
             values = [{name: column[0] for name, column in values[0].items()}]
-        for spec, array in self.bind(values):
-            batched = self.batching and spec.name not in self._unbatched
+        for spec, given in self.bind(values):
+            array, batched = given, self.batching and spec.name not in self._unbatched
             try:
                 if (
                     type(array) is not np.ndarray
@@ -202,7 +202,9 @@ class Signature:
                 ):
                     array = self.convert(spec, array)
                 shape = fit_request(array.shape, spec.shape, batched)
-                if not array.size and (shape is None or (batched and array.shape[0] == 0) or array.ndim == 1):
+                if not array.size and not (
+                    isinstance(given, np.ndarray) and shape == array.shape and not (batched and shape[0] == 0)
+                ):  # an array of the very shape is taken as meant
                     raise InputError(f"the data is empty; expected shape {list(spec.shape)}.")
                 if shape is None:
                     raise misfit(array.shape, spec.shape)

@@ -60,8 +60,10 @@ def as_array(value: Any, text: bool = False) -> np.ndarray:
         kinds = set(value.dtypes) if value.ndim == 2 else {value.dtype}
         plain = len(kinds) == 1 and isinstance(kinds.pop(), np.dtype)
         return as_array(value.to_numpy(None if plain else object), text)
-    if isinstance(value, bytearray | memoryview) and text:
+    if text and isinstance(value, bytearray | memoryview):
         value = bytes(value)
+    elif text and isinstance(value, list) and value and isinstance(value[0], bytearray | memoryview):
+        return objects(value)  # numpy would take each for a row of numbers
     try:
         array = np.array(value, dtype=object) if text else np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -262,7 +264,7 @@ def encode_bytes(values: Any) -> bytes:
 
 def decode_bytes(raw: Buffer, count: int | None = None) -> np.ndarray:
     """The elements of a BYTES tensor, as a flat object array of `bytes`. `count` is how many there must be."""
-    data, items, end, length_at = bytes(raw), [], 0, _LENGTH.unpack_from
+    data, items, end, length_at = raw if type(raw) is bytes else bytes(memoryview(raw)), [], 0, _LENGTH.unpack_from
     size = len(data)
     try:
         while end < size:

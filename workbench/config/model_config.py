@@ -138,6 +138,8 @@ class Config:
         Inputs that no step produces become the ensemble's inputs. Outputs that no step takes become its outputs,
         unless `outputs` names them.
         """
+        if not all(isinstance(step, Config) for step in steps):
+            raise ConfigError(f"ensemble {name!r}: each step is a Config, such as repo['bert'] or model.config.")
         named = [step.replace(name=step.name or step._stem).proto for step in steps]
         try:
             return cls(ensemble.wire(name, named, wires or {}, outputs)).replace(**options)

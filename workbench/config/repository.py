@@ -51,7 +51,7 @@ class Repository(Shown):
         name: str,
         model: StrPath | None = None,
         *,
-        config: Config | None = None,
+        config: Config | StrPath | None = None,
         files: Iterable[StrPath] | Mapping[str, StrPath] = (),
         overwrite: bool = False,
         **options: Any,
@@ -66,6 +66,7 @@ class Repository(Shown):
             raise ConfigError(f"a model's name is made of ASCII letters, digits and _ . + -, got {name!r}.")
         if isinstance(model, Config) and config is None:
             model, config = None, model
+        config = config if config is None or isinstance(config, Config) else Config.read(config)
         folder = self.path / name
         try:
             with os_errors("write", folder), lock(folder):

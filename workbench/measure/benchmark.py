@@ -51,13 +51,11 @@ def bench(
         positive(
             whole=True, concurrency=concurrency, requests=requests, batch_size=batch_size, max_in_flight=max_in_flight
         )
-        positive(rate=rate, duration=duration, warmup=warmup or None, timeout=options.get("timeout"))
+        positive(rate=rate, duration=duration, warmup=warmup or None)
         if rate and concurrency:
             raise InputError("give concurrency= for a closed loop or rate= for an open one, not both.")
         if not rate and (poisson or max_in_flight):
             raise InputError("poisson= and max_in_flight= go with rate=.")
-        if strange := options.keys() - {"pad", "timeout", "outputs", "parameters", "priority"}:
-            raise InputError(f"there is no option {strange.pop()!r}.")
         most = max_in_flight or (256 if model.transport.remote else 2 * model.transport.in_flight)
         load = Load(int(most if rate else concurrency or 1), rate and float(rate), poisson, duration, requests)
         workload = Workload(model, data, batch_size, shapes, **options)

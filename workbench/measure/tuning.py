@@ -262,7 +262,7 @@ def tune(
     requests. An interrupt returns the trials so far.
     """
     try:
-        positive(p99_ms=p99_ms, budget=budget)
+        positive(p99_ms=p99_ms or 0, budget=budget)
         for count in (max_concurrency, *instances, *(max_batch_sizes or ())):
             positive(whole=True, **{"each batch size, instance count and concurrency": count})
         live = LiveModel(model, allow_reload)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from .. import mapping, tensors
-from ..errors import InputError, unknown
+from ..errors import InputError, positive, unknown
 from ..model import Model, sequence_id
 from ..rows import Batch, Rows
 from ..signature import Signature
@@ -74,6 +74,9 @@ class Workload:
         timeout: float | None = None,
         **options: Any,
     ) -> None:
+        for name in options.keys() - {"outputs", "parameters", "priority"}:
+            raise InputError(f"there is no option {name!r} here.")
+        positive(timeout=timeout)
         model.refresh()
         self.model, self.timeout, self.call = model, timeout or model.transport.timeout, model.call(**options)
         signature, invented = model.signature, data is None

@@ -109,7 +109,8 @@ def curve(
         ax.scatter(*points[knee], s=220, facecolors="none", edgecolors=GREEN, linewidths=2, label="knee")
     if any(flagged):
         ax.scatter(*points[list(flagged)].T, s=90, marker="x", color=RED, zorder=3, label="flagged")
-    if np.nanmax(list(latencies.values()), initial=0) > 30 * np.nanmin(points[:, 1], initial=np.inf):
+    known = [value for values in latencies.values() for value in values if value > 0]
+    if known and max(known) > 30 * min(known):
         _log(ax, "y")
     else:
         ax.set_ylim(bottom=0)

@@ -30,7 +30,7 @@ class Address:
     channel_options: Sequence[tuple[str, Any]] = ()
 
     def __post_init__(self) -> None:
-        positive(timeout=self.timeout)
+        positive(timeout=self.timeout or 0)  # every call has a deadline
         if self.compression not in (None, "gzip", "deflate"):
             raise InputError(f'compression is "gzip", "deflate" or None, got {self.compression!r}.')
         if (self.ca_file or self.cert_file or self.key_file) and not self.tls:
