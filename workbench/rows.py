@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, MappingView, Sequence
+from collections.abc import Iterator, KeysView, Mapping, Sequence, ValuesView
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,7 +37,7 @@ class Rows:
     """Data whose axis 0 counts rows, bound to a model's inputs. `first` is the number of its first row."""
 
     def __init__(self, signature: Signature, values: Sequence[Any], pad: Any = None, first: int = 0) -> None:
-        values = [list(value) if isinstance(value, Iterator | MappingView) else value for value in values]
+        values = [list(value) if isinstance(value, Iterator | KeysView | ValuesView) else value for value in values]
         if len(values) == 1 and isinstance(values[0], list | tuple) and values[0] and isinstance(values[0][0], Mapping):
             values = [_columns(values[0])]
         self.signature = signature = signature.for_values(values, rows=True)

@@ -202,9 +202,8 @@ class Signature:
                 ):
                     array = self.convert(spec, array)
                 shape = fit_request(array.shape, spec.shape, batched)
-                if not array.size and not (
-                    isinstance(given, np.ndarray) and shape == array.shape and not (batched and shape[0] == 0)
-                ):  # an array of the very shape is taken as meant
+                meant = isinstance(given, np.ndarray) and shape == array.shape  # some models take empty tensors
+                if not array.size and not (meant and (len(array) or not batched)):
                     raise InputError(f"the data is empty; expected shape {list(spec.shape)}.")
                 if shape is None:
                     raise misfit(array.shape, spec.shape)
