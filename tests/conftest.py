@@ -15,6 +15,7 @@ import zoo
 import workbench as wb
 
 matplotlib.use("agg")
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job started in the background inherits "ignore"
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
 hypothesis.settings.load_profile("seeded")
 for variable in ("WORKBENCH_URL", "WORKBENCH_TOKEN"):

@@ -244,6 +244,9 @@ def test_a_crashed_model_is_an_error_and_a_load_mends_it(spare):
     with wb.connect(spare.http_url) as client:
         with pytest.raises(wb.ModelError, match="load the model again"):
             client["liar"].infer([5] * 4)
+        with pytest.raises(wb.ModelError, match="load the model again") as caught:
+            client["liar"].map([[0] * 4] * 2)
+        assert caught.value.row is None
         assert client.load("liar").infer([0] * 4)["y"].sum() == 0
 
 

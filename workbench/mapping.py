@@ -171,6 +171,8 @@ def _recover(job: Job, rows: Rows, answers: Answers, batch: Batch, error: Workbe
         if isinstance(error, UnavailableError) and retries < job.retries:
             time.sleep(min(0.25 * 2**retries, 4))
             retries += 1
+        elif "Stub process" in str(error):  # the model has crashed, so every row would seem to be at fault
+            raise ModelError(str(error))
         elif isinstance(error, ModelError) and len(batch) > 1:
             for half in (batch[: len(batch) // 2], batch[len(batch) // 2 :]):
                 _recover(job, rows, answers, half, None)

@@ -11,8 +11,8 @@ from ..errors import FileError, InputError, WorkbenchError
 from ..files import StrPath
 from ..signature import Samples, Signature
 from . import formats, images
+from .formats import MAX_BYTES
 
-MAX_BYTES = formats.MAX_BYTES
 Sources = StrPath | Sequence[StrPath] | Mapping[str, StrPath]
 
 

@@ -52,7 +52,7 @@ class Http(KServe):
     def __init__(self, address: Address) -> None:
         super().__init__(address)
         self._idle: list[Connection] = []
-        self._finalizer = weakref.finalize(self, _close_all, self._idle)
+        weakref.finalize(self, _close_all, self._idle)
         host = address.authority.removesuffix(":443" if address.tls else ":80")
         headers = {"host": host, "content-type": "application/octet-stream"}
         headers |= {"accept-encoding": address.compression} if address.compression else {}
