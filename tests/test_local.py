@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -36,7 +37,7 @@ def test_paddle_gives_its_own_answers_from_eight_threads_in_flat_memory(paddles,
         before = sum(worker.memory_info().rss for worker in workers)
         assert all(pool.map(call, range(10_000)))
         assert sum(worker.memory_info().rss for worker in workers) - before < 10e6
-    assert not any(worker.is_running() for worker in workers)
+    assert not any(worker.is_running() or [*Path("/dev/shm").glob(f"*_{worker.pid}_*")] for worker in workers)
 
 
 def test_a_paddle_graph_that_onednn_cannot_run(paddles):

@@ -10,7 +10,16 @@ import shutil
 import signal
 import subprocess
 import sys
+from collections.abc import Iterator
 from pathlib import Path
+
+
+def _openmp_files(session: int) -> Iterator[Path]:
+    """OpenMP keeps a file for each process that uses it, which stays if that process is killed."""
+    for file in Path("/dev/shm").glob("__KMP_REGISTERED_LIB_*"):
+        with contextlib.suppress(OSError, ValueError):
+            if os.getsid(int(file.name.split("_")[5])) == session:
+                yield file
 
 
 def main(owner: int, home: Path, command: list[str]) -> None:
@@ -23,13 +32,14 @@ def main(owner: int, home: Path, command: list[str]) -> None:
                 print(f"\nworkbench: the server exited with status {server.returncode}", flush=True)
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        leftovers = list(_openmp_files(server.pid))
         server.terminate()  # lets models run their tear-down
         with contextlib.suppress(subprocess.TimeoutExpired):
             server.wait(2.5)
         with contextlib.suppress(ProcessLookupError):
             os.killpg(server.pid, signal.SIGKILL)
         server.wait()
-        for region in Path("/dev/shm").glob(f"{home.name}*"):
+        for region in (*leftovers, *Path("/dev/shm").glob(f"{home.name}*")):
             region.unlink(missing_ok=True)
         shutil.rmtree(home, ignore_errors=True)
 

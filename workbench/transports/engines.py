@@ -158,9 +158,16 @@ class ProcessEngine(Engine):
     def close(self) -> None:
         self._child.kill()
         self._child.wait()
+        _forget_openmp(self._child.pid)
         for pipe in (self._child.stdin, self._child.stdout):
             with contextlib.suppress(OSError):
                 pipe.close()
+
+
+def _forget_openmp(pid: int) -> None:
+    """Remove the file that OpenMP leaves when its process does not exit in the usual way."""
+    for file in Path("/dev/shm").glob(f"__KMP_REGISTERED_LIB_{pid}_*"):
+        file.unlink(missing_ok=True)
 
 
 def work() -> None:
@@ -178,4 +185,5 @@ def work() -> None:
                 answer = failure(error)
             pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
             answers.flush()
+    _forget_openmp(os.getpid())
     os._exit(0)  # a framework's own clean-up may never return
