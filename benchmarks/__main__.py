@@ -1,10 +1,15 @@
+import compileall
 import importlib
 import sys
+from pathlib import Path
+
+import workbench
 
 from .common import show
 
 PARTS = ("client", "mapping", "configs", "engines", "commands", "load", "verdicts", "tuning", "soak")
 
 if __name__ == "__main__":
+    compileall.compile_dir(Path(workbench.__file__).parent, quiet=1)  # as pip has done for the peers
     for part in sys.argv[1:] or PARTS:
         show(part, importlib.import_module(f"{__package__}.{part}").rows())

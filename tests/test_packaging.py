@@ -25,7 +25,11 @@ def uv(*arguments):
 @pytest.mark.timeout(900)  # the first run downloads every dependency
 def test_the_wheel_works_in_a_fresh_environment_outside_the_checkout(tmp_path):
     uv("build", "--wheel", "--out-dir", tmp_path)
-    uv("venv", "--python", sys.executable, tmp_path / "env")
+    # On the oldest Python that we support, if this machine has it: the other tests run on the newest.
+    found = subprocess.run(
+        [sys.executable, "-m", "uv", "python", "find", "--system", "3.11"], capture_output=True, text=True
+    )
+    uv("venv", "--python", found.stdout.strip() or sys.executable, tmp_path / "env")
     uv("pip", "install", "--python", tmp_path / "env", "-c", "requirements.lock", *tmp_path.glob("*.whl"))
     workbench = tmp_path / "env/bin/workbench"
     assert json.loads(output(workbench, "demo", "--out", "plots", "--json", cwd=tmp_path))["accuracy"] >= 0.98

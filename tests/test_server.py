@@ -64,8 +64,9 @@ def test_load_failures_give_their_causes(repo):
         repo.add(name, zoo.adder(repo.path.parent / "add.onnx"), instances=1)
     file = repo.path / "shape/config.pbtxt"
     file.write_text(file.read_text().replace("[4]", "[5]"))
-    with pytest.raises(wb.ModelError, match=r"(?s)'imports'.*no_such_module.*'shape'.*Use dims: \[4\]"):
+    with pytest.raises(wb.ModelError, match=r"(?s)'imports'.*no_such_module.*'shape'.*Use dims: \[4\]") as caught:
         wb.serve(repo, arguments=zoo.FAST)
+    assert str(caught.value).count("no_such_module") == 1
     (repo.path / "syntax/config.pbtxt").write_text("max_batch: 8")
     with pytest.raises(wb.ModelError, match='no field named "max_batch"'):
         wb.serve(repo, models=["syntax"])

@@ -120,6 +120,11 @@ class Server(Shown):
         own = [error for error in errors if re.search(rf"['/ ]{re.escape(name)}['/ :]", error)] or errors
         lines = [*(parsing[-1:] if own and "text proto" in own[-1] else ()), *own[-1:]]
         text = " ".join(line.strip('"') for line in lines).replace("\\n", "\n").replace('\\"', '"')
+        # At start-up, one entry lists every model that failed.
+        if part := re.search(
+            rf"load failed for model '{re.escape(name)}': (.*?)(;\nload failed for|;?\s*\Z)", text, re.DOTALL
+        ):
+            text = re.sub(r"version (\d+) is at UNAVAILABLE state: (Internal: )?", r"version \1: ", part[1])
         return re.sub(r"\n  (<frozen|\S*/workbench/).*", "", text).strip() or "the log gives no cause."
 
     def require_source(self, name: str) -> None:

@@ -107,7 +107,7 @@ def lay_out(home: Path) -> tuple[list[str], dict[str, str]]:
     sites = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
     paths = [path for path in sys.path if path in sites or path in os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     paths = [str(Path(path).absolute()) for path in paths if path] + [str(Path(__file__).parents[2])]
-    lines = [str(runtime), f"import site; [site.addsitedir(path) for path in {paths!a}]"]
+    lines = [str(runtime), f"import site; list(map(site.addsitedir, {paths!a}))"]
     (home / f"python/lib/python{_PYTHON}/site-packages/workbench.pth").write_text("\n".join(lines))
 
     (home / "backends").mkdir()
