@@ -3,6 +3,8 @@
 import functools
 import itertools
 import shutil
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,8 +14,19 @@ from PIL import Image
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 import workbench as wb
+from workbench.runtimes.onnx import _outline
 
 from .common import Rows, alone, save_onnx, scratch, versus
+
+
+def cold(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+    """The call as it is the first time, before the workbench remembers a large ONNX file."""
+
+    def call() -> Any:
+        _outline.cache_clear()
+        return function(*arguments)
+
+    return call
 
 
 def rows() -> Rows:
@@ -35,7 +48,7 @@ def rows() -> Rows:
                 "under 2 s" * (count == 400),
                 rounds=3,
             )
-        yield alone("`lint`, the example repository with its model files", lambda: wb.lint(examples))
+        yield alone("`lint`, the example repository with its model files", cold(wb.lint, examples))
 
         weights = [np.zeros((16384, 16384), np.float32)]
         big = save_onnx(
@@ -48,7 +61,7 @@ def rows() -> Rows:
         for label, path in (("1 GB of external weights", big), ("BERT, 90 MB", wb.examples.minilm())):
             yield versus(
                 f"`Config.from_model`, {label}",
-                functools.partial(wb.Config.from_model, path),
+                cold(wb.Config.from_model, path),
                 "onnx.load",
                 functools.partial(onnx.load, path),
                 rounds=3,
@@ -63,7 +76,7 @@ def rows() -> Rows:
             wb.Repository(folder / "new").add("bert", wb.examples.minilm())
             shutil.rmtree(folder / "new")
 
-        yield alone("`Repository.add`, BERT", add)
+        yield alone("`Repository.add`, BERT", cold(add))
 
         images = np.resize(wb.examples.digits()[0], (100_000, 1, 28, 28))
         np.save(folder / "digits.npy", images)

@@ -1,6 +1,8 @@
 """Models with no Triton: the local engines and the MindSpore bridge."""
 
 import functools
+import subprocess
+import sys
 
 import numpy as np
 import onnxruntime
@@ -9,6 +11,13 @@ from onnx import helper
 import workbench as wb
 
 from .common import Rows, alone, duration, interleaved, save_onnx, scratch, versus
+
+PERCEPTRON = """
+import sys, paddle
+layers = [paddle.nn.Linear(*sizes) for sizes in [(16, 1024), *[(1024, 1024)] * 6, (1024, 4)]]
+net = paddle.nn.Sequential(*(part for layer in layers for part in (layer, paddle.nn.ReLU())))
+paddle.jit.save(net, sys.argv[1], [paddle.static.InputSpec([None, 16], "float32", "x")])
+"""
 
 
 def rows() -> Rows:
@@ -28,12 +37,15 @@ def rows() -> Rows:
             "under 30 µs",
         )
 
+    with scratch() as folder:
+        subprocess.run([sys.executable, "-c", PERCEPTRON, folder / "deep"], check=True, capture_output=True)
+        with wb.local(folder / "deep", workers=2) as two, wb.local(folder / "deep", workers=1) as one:
+            calls = [
+                functools.partial(model.map, np.ones((4096, 16), np.float32), batch_size=128) for model in (two, one)
+            ]
+            yield versus("Two Paddle workers, a perceptron of 8 layers", calls[0], "one worker", calls[1], "1.7")
+
     images = np.resize(wb.examples.digits()[0], (10_000, 1, 28, 28))
-    paddle = wb.examples.path("lenet.json")
-    with wb.local(paddle, workers=2) as two, wb.local(paddle, workers=1) as one:
-        # Paddle's convolutions use one thread whatever they are given, so this compares one core with two.
-        calls = [functools.partial(model.map, images, batch_size=128) for model in (two, one)]
-        yield versus("Two Paddle workers, LeNet, 10,000 images", calls[0], "one worker", calls[1], "1.7", rounds=7)
     session = onnxruntime.InferenceSession(wb.examples.path("lenet.onnx"))
     for name, options in (("lenet.onnx", {}), ("lenet.pt", {"example": images[:1]}), ("lenet.json", {})):
         with wb.local(wb.examples.path(name), **options) as model:

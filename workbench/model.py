@@ -337,6 +337,7 @@ def local(
     path: StrPath,
     workers: int | None = None,
     *,
+    threads: int | None = None,
     version: int | None = None,
     config: Config | None = None,
     timeout: float = 60,
@@ -344,15 +345,18 @@ def local(
 ) -> Model:
     """Run a model on this machine with no server: an ONNX, TorchScript, Paddle or Python file, or a model folder.
 
-    At most `workers` calls run at once (default: one for each core), and the cores are shared out among them.
+    At most `workers` calls run at once (default: one for each core). Each has `threads`: by default its share
+    of the cores or, for Paddle, that framework's own default of one.
     Other options go to `Config.from_model`, such as `example=` for TorchScript.
     """
     from .transports.local import Local, resolve
 
     try:
-        positive(whole=True, workers=workers)
+        positive(whole=True, workers=workers, threads=threads)
         positive(timeout=timeout or 0)
         backend, file, config = resolve(Path(path).expanduser().absolute(), version, config, options)
-        return Model(Local(backend, file, config.to_dict(), workers or runtimes.cores(), timeout), config.name)
+        workers = workers or runtimes.cores()
+        threads = threads or (1 if backend == "paddle" else max(runtimes.cores() // workers, 1))
+        return Model(Local(backend, file, config.to_dict(), workers, threads, timeout), config.name)
     except WorkbenchError as error:
         raise error.about(str(path)) from error.__cause__

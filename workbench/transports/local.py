@@ -80,7 +80,9 @@ def _reshape(array: Any, source: Sequence[Any], target: Sequence[Any], batching:
 class Local(Transport):
     remote = False
 
-    def __init__(self, backend: str, file: Path, config: dict[str, Any], workers: int, timeout: float) -> None:
+    def __init__(
+        self, backend: str, file: Path, config: dict[str, Any], workers: int, threads: int, timeout: float
+    ) -> None:
         self.url, self.timeout, self.in_flight = f"local:{file.name}", timeout, workers
         self.config, self._backend, self._file = config, backend, file.absolute()
         self._batching = int(config.get("max_batch_size", 0)) > 0
@@ -89,16 +91,17 @@ class Local(Transport):
         self._free: queue.SimpleQueue[Engine] = queue.SimpleQueue()
         self._engines: list[Engine] = []
         weakref.finalize(self, _close_all, self._engines)
+        self._threads = threads
         self._fill(workers)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Local, (self._backend, self._file, self.config, self.in_flight, self.timeout)
+        return Local, (self._backend, self._file, self.config, self.in_flight, self._threads, self.timeout)
 
     def _fill(self, workers: int) -> None:
-        kind, threads = _ENGINES.get(self._backend, Engine), max(runtimes.cores() // workers, 1)
+        kind = _ENGINES.get(self._backend, Engine)
 
         def add(_: int) -> None:
-            self._engines.append(engine := kind(self._backend, self._file, self.config, threads))
+            self._engines.append(engine := kind(self._backend, self._file, self.config, self._threads))
             self._free.put(engine)
 
         try:
