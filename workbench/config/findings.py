@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,9 @@ class Fault(NamedTuple):
     problem: str
     fix: str
     severity: str = "error"
+
+
+Faults = Iterator[Fault]
 
 
 def warning(at: str | int, problem: str, fix: str) -> Fault:

@@ -10,11 +10,11 @@ from typing import Any
 from .. import runtimes
 from ..errors import FileError
 from ..tensors import datatype_of, item_size
-from . import model_rules, text_rules
-from .findings import Fault, warning
+from . import fields, model_rules
+from .fields import FILES, type_name
+from .findings import Fault, Faults, warning
 from .layout import versions_in
 from .options import as_dict
-from .text_rules import FILES, Faults, type_name
 
 
 def served_versions(c: Any, folder: Path) -> list[int]:
@@ -27,7 +27,7 @@ def served_versions(c: Any, folder: Path) -> list[int]:
 
 def infer_backend(c: Any, folder: Path) -> None:
     """Fill in the backend as Triton does, from the first version's files or the name's suffix."""
-    if not text_rules.backend(c):
+    if not fields.backend(c):
         first = [folder / str(version) for version in versions_in(folder)[:1]]
         found = [FILES[name] for name in FILES for version in first if (version / name).exists()]
         plain = not (c.platform or c.default_model_filename)
@@ -36,14 +36,14 @@ def infer_backend(c: Any, folder: Path) -> None:
 
 def completes(c: Any, folder: Path) -> bool | None:
     """Whether a Python model fills in its own config; None for other backends."""
-    if text_rules.backend(c) != "python":
+    if fields.backend(c) != "python":
         return None
     sources = [folder / str(version) / (c.default_model_filename or "model.py") for version in versions_in(folder)]
     return any(source.is_file() and b"auto_complete_config" in source.read_bytes() for source in sources)
 
 
 def faults(c: Any, folder: Path) -> Faults:
-    backend, served = text_rules.backend(c), served_versions(c, folder)
+    backend, served = fields.backend(c), served_versions(c, folder)
     if c.name != folder.name:
         problem = f"The name {c.name!r} is not the folder's, {folder.name!r}."
         yield Fault("name", problem, "Make them equal, or leave name out.")

@@ -9,7 +9,7 @@ from typing import Any
 from .. import files
 from ..errors import FileError, FormatError
 from ..files import StrPath
-from . import folder_rules, layout, repository_rules, source, text_rules
+from . import fields, folder_rules, layout, repository_rules, source, text_rules
 from .findings import Fault, Finding, Findings, warning
 
 MAX_BYTES = 2**22
@@ -71,7 +71,7 @@ def _model(folder: Path) -> _Subject:
             subject.faults.append(
                 Fault(1, "There is no config.pbtxt.", fix, "error" if completes is False else "warning")
             )
-    if not layout.PLAIN_NAME.fullmatch(folder.name) and text_rules.backend(c) == "python":
+    if not layout.PLAIN_NAME.fullmatch(folder.name) and fields.backend(c) == "python":
         subject.faults.append(
             warning("name", f"A Python model named {folder.name!r} may hang the server.", "Rename it.")
         )

@@ -17,7 +17,7 @@ from ..display import Shown, Table
 from ..errors import ConfigError, ExistsError, FileError, WorkbenchError, WorkbenchWarning, unknown
 from ..files import StrPath, lock, os_errors, read_bytes
 from ..signature import Signature
-from . import differences, layout, model_rules, text_rules
+from . import differences, fields, layout, model_rules, text_rules
 from .model_config import Config
 
 KIT = "triton_kit"
@@ -125,7 +125,7 @@ class Repository(Shown):
 
 def _interface(config: Config) -> tuple[Any, ...]:
     signature = Signature(config.to_dict())
-    return text_rules.backend(config.proto), signature.inputs, signature.outputs, config.default_model_filename
+    return fields.backend(config.proto), signature.inputs, signature.outputs, config.default_model_filename
 
 
 def _configure(
@@ -145,17 +145,17 @@ def _configure(
 
 def _fits(config: Config, model: StrPath | None) -> bool:
     backend, file = runtimes.identify(model) if model is not None else ("", Path())
-    return backend == text_rules.backend(config.proto) and not any(model_rules.faults(config.to_dict(), backend, file))
+    return backend == fields.backend(config.proto) and not any(model_rules.faults(config.to_dict(), backend, file))
 
 
 def _payload(
     model: StrPath | None, config: Config, extra: Iterable[StrPath] | Mapping[str, StrPath]
 ) -> dict[str, Path]:
     """The files of a version, by their paths inside it."""
-    backend, filename = text_rules.backend(config.proto), config.default_model_filename
+    backend, filename = fields.backend(config.proto), config.default_model_filename
     path = Path(model or "").expanduser()
     if model is None:
-        if backend in text_rules.FILES.values() or backend in runtimes.BACKENDS:
+        if backend in fields.FILES.values() or backend in runtimes.BACKENDS:
             raise ConfigError(f"the {backend} backend needs a model file. Pass its path after the name.")
         payload = {}
     elif backend in runtimes.BACKENDS:
@@ -208,7 +208,7 @@ def _imports(file: Path) -> set[str]:
 
 
 def _check(config: Config, payload: dict[str, Path]) -> None:
-    faults, backend = text_rules.faults(config.proto), text_rules.backend(config.proto)
+    faults, backend = text_rules.faults(config.proto), fields.backend(config.proto)
     if backend in runtimes.BACKENDS:
         faults += model_rules.faults(config.to_dict(), backend, next(iter(payload.values())))
     if errors := [f"{fault.problem} {fault.fix}" for fault in faults if fault.severity == "error"]:

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..errors import nearest
-from .findings import Fault
-from .text_rules import Faults, model_dims, type_name
+from .fields import model_dims, type_name
+from .findings import Fault, Faults
 
 
 def step_faults(

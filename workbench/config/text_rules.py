@@ -1,62 +1,21 @@
-"""Lint rules that need only the configuration itself."""
+"""Triton's own lint rules for any model, and the list of all the rules that need only the configuration."""
 
 from __future__ import annotations
 
 import math
 import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from tritonclient.grpc.model_config_pb2 import DataType, ModelInstanceGroup
+from tritonclient.grpc.model_config_pb2 import ModelInstanceGroup
 
 from ..errors import nearest
 from ..signature import matches
-from .findings import Fault, warning
-
-Faults = Iterator[Fault]
-
-PLATFORMS = {
-    "tensorrt_plan": "tensorrt",
-    "onnxruntime_onnx": "onnxruntime",
-    "pytorch_libtorch": "pytorch",
-    "torch_aoti": "pytorch",
-    "tensorflow_savedmodel": "tensorflow",
-    "tensorflow_graphdef": "tensorflow",
-}
-FILES = {
-    "model.plan": "tensorrt",
-    "model.onnx": "onnxruntime",
-    "model.pt": "pytorch",
-    "model.pt2": "pytorch",
-    "model.savedmodel": "tensorflow",
-    "model.graphdef": "tensorflow",
-    "model.xml": "openvino",
-    "model.py": "python",
-}
-_ACCELERATORS = {"gpu_execution_accelerator": ("tensorrt", "cuda"), "cpu_execution_accelerator": ("openvino",)}
-
-
-def backend(c: Any) -> str:
-    """The backend that Triton works out from the text, or ""."""
-    if c.platform == "ensemble":
-        return "ensemble"
-    return c.backend or PLATFORMS.get(c.platform) or ("" if c.platform else FILES.get(c.default_model_filename, ""))
-
-
-def type_name(tensor: Any) -> str:
-    return DataType.Name(tensor.data_type) if tensor.data_type in DataType.values() else str(tensor.data_type)
-
-
-def tensors(c: Any) -> Iterator[tuple[str, str, Any]]:
-    """Each input and output: its path, how a message names it, and itself."""
-    for side in ("input", "output"):
-        for index, tensor in enumerate(getattr(c, side)):
-            yield f"{side}[{index}]", f"{side.capitalize()} {tensor.name!r}", tensor
-
-
-def model_dims(tensor: Any) -> list[int]:
-    return list(tensor.reshape.shape if tensor.HasField("reshape") else tensor.dims)
+from .backend_rules import onnxruntime, python, pytorch
+from .ensemble_rules import ensemble
+from .fields import PLATFORMS, backend, tensors, type_name
+from .findings import Fault, Faults, warning
 
 
 def model(c: Any) -> Faults:
@@ -279,123 +238,6 @@ def warmup(c: Any) -> Faults:
                 yield Fault(here, f"{who} is {type_name(given)}.", f"Use the input's own, {type_name(t)}.")
             elif t.dims and -1 not in given.dims and not matches(given.dims, t.dims):
                 yield Fault(here, f"{who} has dims {given.dims}.", f"They must fit {t.dims}, without the batch axis.")
-
-
-def onnxruntime(c: Any) -> Faults:
-    if backend(c) != "onnxruntime":
-        return
-    for index, t in enumerate(c.input):
-        if t.optional and (c.max_batch_size > 0 or t.allow_ragged_batch):
-            problem = f"Input {t.name!r} is optional, which ONNX Runtime does not allow with batching."
-            yield Fault(f"input[{index}].optional", problem, "Remove optional, or set max_batch_size: 0.")
-    for side, valid in _ACCELERATORS.items():
-        for index, entry in enumerate(getattr(c.optimization.execution_accelerators, side)):
-            at = f"optimization.execution_accelerators.{side}[{index}]"
-            if entry.name not in valid:
-                yield Fault(at, f"Unknown accelerator {entry.name!r}.", nearest(entry.name, valid))
-            elif entry.name == "tensorrt":
-                if (mode := entry.parameters.get("precision_mode", "FP32")) not in ("FP32", "FP16", "INT8"):
-                    yield Fault(at, f"Unknown precision_mode {mode!r}.", "Use FP32, FP16 or INT8.")
-                for key in entry.parameters:
-                    if not re.fullmatch(r"precision_mode|max_workspace_size_bytes|(trt|int8)_\w+", key):
-                        yield Fault(at, f"Unknown TensorRT parameter {key!r}.", "Remove it, or mend its name.")
-    yield from _parameter(c, "execution_mode", "0", "1")
-
-
-def _parameter(c: Any, name: str, *valid: str) -> Faults:
-    if name in c.parameters and (value := c.parameters[name].string_value) not in valid:
-        yield Fault(f"parameters[key={name}]", f"{name} is {value!r}.", f"Use {' or '.join(map(repr, valid))}.")
-
-
-def python(c: Any) -> Faults:
-    if backend(c) == "python":
-        yield from _parameter(c, "FORCE_CPU_ONLY_INPUT_TENSORS", "yes", "no")
-
-
-def pytorch(c: Any) -> Faults:
-    if backend(c) != "pytorch" or c.platform == "torch_aoti" or c.runtime.endswith(".py"):
-        return
-    for side in (side for side in ("input", "output") if not getattr(c, side)):
-        yield Fault("platform", f"There is no {side}, and PyTorch cannot work it out.", "Use Config.from_model.")
-    s = c.sequence_batching
-    for at, who, t in tensors(c):
-        if re.fullmatch(r"TYPE_(UINT(16|32|64)|BF16)", type_name(t)):
-            yield Fault(
-                f"{at}.data_type", f"{who} is {type_name(t)}, which PyTorch's backend lacks.", "Use another type."
-            )
-        if type_name(t) == "TYPE_STRING" and len(model_dims(t)) + (c.max_batch_size > 0) > 1:
-            yield Fault(f"{at}.dims", f"{who} is text with more than one axis.", "PyTorch takes text as a flat list.")
-        if getattr(t, "optional", False):
-            yield Fault(f"{at}.optional", f"{who} is optional, which TorchScript does not support.", "Remove optional.")
-    indexed = [entry.name for entry in s.control_input]
-    if s.state:
-        indexed += [t.name for *_, t in tensors(c)] + [n for st in s.state for n in (st.input_name, st.output_name)]
-    for name in (name for name in indexed if not re.fullmatch(r".*?__\d+", name)):
-        yield Fault(
-            "sequence_batching", f"{name!r} has no index, which PyTorch needs here.", "Name it <name>__<index>."
-        )
-    for control in (control for entry in s.control_input for control in entry.control):
-        if control.kind == control.CONTROL_SEQUENCE_CORRID and type_name(control) not in ("TYPE_INT32", "TYPE_INT64"):
-            yield Fault(
-                "sequence_batching", f"The CORRID control is {type_name(control)}.", "Use TYPE_INT32 or TYPE_INT64."
-            )
-    if len(c.output) > 1 and not all(re.fullmatch(r".*?__\d+", t.name) for t in c.output):
-        yield warning("output", "The outputs bind by their order here, not by name.", "Name them <name>__<index>.")
-
-
-def ensemble(c: Any) -> Faults:
-    at, steps = "ensemble_scheduling", c.ensemble_scheduling.step
-    if (c.platform == "ensemble") != c.HasField(at):
-        problem = 'ensemble_scheduling and platform: "ensemble" must be set together.'
-        yield Fault(at if c.HasField(at) else "platform", problem, "Add the one that is missing.")
-    if c.platform != "ensemble":
-        return
-    for field, _ in c.ListFields():
-        if field.name in ("backend", "instance_group", "optimization", "model_warmup"):
-            yield Fault(
-                field.name, f"An ensemble must not set {field.name}.", "Remove it; the steps' models have theirs."
-            )
-    if c.HasField(at) and not steps:
-        yield Fault(at, "The ensemble has no step.", "Add at least one.")
-    gaps = [
-        Fault(f"{at}.step[{index}]", f"Step {index} has no {field}.", "Add it.")
-        for index, step in enumerate(steps)
-        for field in ("model_name", "input_map", "output_map")
-        if not getattr(step, field)
-    ]
-    yield from gaps or (_wiring(c) if steps else ())
-
-
-def _wiring(c: Any) -> Faults:
-    steps = c.ensemble_scheduling.step
-    inputs, outputs = {t.name for t in c.input}, {t.name for t in c.output}
-    written: dict[str, str] = {}
-    read: dict[str, str] = {}
-    for index, step in enumerate(steps):
-        at = f"ensemble_scheduling.step[{index}]"
-        read |= {name: f"{at}.input_map[key={key}]" for key, name in step.input_map.items()}
-        for key, name in sorted(step.output_map.items()):
-            if name in written:
-                problem = f"The ensemble tensor {name!r} is in an output map more than once."
-                yield Fault(f"{at}.output_map[key={key}]", problem, "Give each output a tensor of its own.")
-            written[name] = f"{at}.output_map[key={key}]"
-    ready = set(inputs)
-    for _ in steps:
-        ready.update(*(step.output_map.values() for step in steps if ready.issuperset(step.input_map.values())))
-    for at, who, t in tensors(c):
-        if t.name not in read and t.name not in written:
-            yield Fault(at, f"{who} of the ensemble is not used by any step.", nearest(t.name, sorted(read | written)))
-        elif t.name not in ready:
-            problem = f"{who} of the ensemble is not written: it cannot be computed from the inputs."
-            yield Fault(at, problem, "Look for a tensor that no step produces, or for a cycle.")
-    for name in sorted(read.keys() - written.keys() - inputs - outputs):
-        yield Fault(
-            read[name], f"No step produces the tensor {name!r}.", nearest(name, sorted(inputs | written.keys()))
-        )
-    for name in sorted(written.keys() - read.keys() - outputs - inputs):
-        yield Fault(
-            written[name], f"The ensemble tensor {name!r} is unused.", "Remove the mapping, or make it an output."
-        )
 
 
 RULES = (
