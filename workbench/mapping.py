@@ -49,8 +49,7 @@ class Answers:
         if self.outputs and self.outputs.keys() != outputs.keys():
             raise ModelError(f"one reply has the outputs {list(self.outputs)}, and another {list(outputs)}.")
         for name, rows in outputs.items():
-            if isinstance(rows, list) and len({row.shape for row in rows}) == 1:
-                rows = np.stack(rows)
+            rows = tensors.stacked(rows)
             dense = isinstance(rows, np.ndarray)
             if name not in self.outputs:
                 self.outputs[name] = np.empty((len(self.done), *rows.shape[1:]), rows.dtype) if dense else np.empty(0)

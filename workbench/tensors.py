@@ -193,6 +193,11 @@ def objects(items: Sequence[Any]) -> np.ndarray:
     return np.fromiter(items, object, len(items))
 
 
+def stacked(rows: Any) -> Any:
+    """One array if the rows agree in shape, and else a list of them."""
+    return np.stack(rows) if isinstance(rows, list) and len({row.shape for row in rows}) == 1 else rows
+
+
 def item_size(datatype: str) -> int:
     return 2 if datatype == "BF16" else DTYPES[datatype].itemsize
 

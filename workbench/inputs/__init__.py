@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import files
+from .. import files, tensors
 from ..errors import FileError, InputError, WorkbenchError
 from ..files import StrPath
 from ..signature import Samples, Signature
@@ -51,7 +51,7 @@ def read_inputs(source: Sources, model: Any, *, format: str | None = None, **ima
             samples[name] = [*samples[name], *rows] if name in samples else rows
         notes[part.note], names = None, [*names, *part.names]
     for name, rows in samples.items():
-        samples[name] = formats.stacked(rows)
+        samples[name] = tensors.stacked(rows)
     samples.note, samples.names = " ".join(filter(None, notes)), names
     return samples
 

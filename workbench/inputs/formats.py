@@ -71,11 +71,6 @@ class Target:
         return array.reshape(fitted)
 
 
-def stacked(rows: Any) -> Any:
-    """One array if the rows agree in shape, and else a list of them."""
-    return np.stack(rows) if isinstance(rows, list) and len({row.shape for row in rows}) == 1 else rows
-
-
 def _numpy(path: Path, target: Target) -> Columns:
     try:
         loaded = np.load(path, mmap_mode="r", allow_pickle=False)  # mapping it holds the header to the file's size

@@ -119,7 +119,7 @@ class Run(Shown):
         )  # what a shortfall of 3% adds in a third of the run
         return bool(self.unsent or (middle - first > step and last - middle > step and last > 1.5 * first))
 
-    @property
+    @cached_property
     def steady(self) -> bool:
         return self.uncertainty() <= 0.1 and not self.stall_ms and not self.overloaded
 

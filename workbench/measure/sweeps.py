@@ -76,11 +76,12 @@ class Sweep(Shown):
         served = all(run.server for run in self.runs)
         axes = plot.panels(1 + served, self._title()) if ax is None else np.ravel(ax)
         levels = [f"{getattr(run, self.over):g}" for run in self.runs]
+        knee = self.knee
         plot.curve(
             [run.throughput for run in self.runs],
             {name: [run.value(name) for run in self.runs] for name in ("p50", "p99")},
             levels,
-            knee=next((index for index, run in enumerate(self.runs) if run is self.knee), None),
+            knee=next((index for index, run in enumerate(self.runs) if run is knee), None),
             flagged=[bool(_SPOILT.intersection(run.flags)) for run in self.runs],
             ax=axes[0],
         )

@@ -62,7 +62,7 @@ def made_up(signature: Signature, shapes: Mapping[str, Sequence[int]], count: in
 
 
 class Workload:
-    """Requests of `batch_size` rows each, to be sent round and round. Large data is sampled evenly."""
+    """Requests of `batch_size` rows each, to be sent round and round. Large data is sampled at random."""
 
     def __init__(
         self,
