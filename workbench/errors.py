@@ -70,6 +70,10 @@ class UnavailableError(ConnectError):
     kind = "unavailable"
 
 
+class ConnectionLost(UnavailableError):
+    """The connection was refused or cut, so the server itself gave no answer."""
+
+
 class DeadlineError(WorkbenchError, TimeoutError):
     """No answer came in time."""
 
@@ -103,6 +107,14 @@ def nearest(name: str, valid: Iterable[str]) -> str:
 
 def unknown(what: str, name: str, valid: Iterable[str]) -> NotFoundError:
     return NotFoundError(f"there is no {what} {name!r}. {nearest(name, valid)}")
+
+
+def check_options(given: Iterable[str], valid: Iterable[str]) -> None:
+    """Refuse an option that does not exist, and name the nearest that does."""
+    names = list(valid)
+    misspelt = [name for name in given if name not in names]
+    if misspelt:
+        raise InputError(f"there is no option {misspelt[0]!r}. {nearest(misspelt[0], names)}")
 
 
 def positive(whole: bool = False, **arguments: Any) -> None:

@@ -5,15 +5,29 @@ from __future__ import annotations
 import filecmp
 import hashlib
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
-from .errors import ExistsError, FileError, FormatError, WorkbenchError
+from .errors import ExistsError, FileError, FormatError, InputError, WorkbenchError
 
 StrPath = str | os.PathLike[str]
+
+# pathlib turns "s3://bucket" into "s3:/bucket". One letter before the colon is a Windows drive.
+_URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+):/")
+
+
+def local_path(path: StrPath) -> Path:
+    """A path on this machine, with `~` expanded. Every path that a user gives passes through here."""
+    if not isinstance(path, str | os.PathLike):
+        raise InputError(f"expected the path of a file or folder, got {type(path).__name__}.")
+    text = os.fspath(path)
+    if url := _URL.match(text):  # only the scheme is repeated: the rest may hold a password
+        raise FileError(f"expected a path on this machine, got a {url[1]}:// URL. Work on a local copy.")
+    return Path(os.path.expanduser(text))  # noqa: PTH111  (Path.expanduser fails on a name such as "~old.npy")
 
 
 @contextmanager
@@ -28,7 +42,7 @@ def os_errors(action: str, path: StrPath) -> Iterator[None]:
 
 def read_bytes(path: StrPath) -> bytes:
     with os_errors("read", path):
-        return Path(path).expanduser().read_bytes()
+        return local_path(path).read_bytes()
 
 
 def decode_text(raw: bytes, source: StrPath) -> str:
@@ -45,14 +59,14 @@ def read_text(path: StrPath) -> str:
 
 
 def refuse_existing(path: StrPath, overwrite: bool) -> None:
-    if not overwrite and Path(path).exists():
+    if not overwrite and local_path(path).exists():
         raise ExistsError(f"{path} exists already. Choose another name, or pass overwrite=True (--overwrite).")
 
 
 @contextmanager
 def atomic(path: StrPath, overwrite: bool = False) -> Iterator[Path]:
     """A scratch file that becomes `path` once it is whole. Writing the same bytes again changes nothing."""
-    target = Path(os.path.realpath(Path(path).expanduser()))
+    target = Path(os.path.realpath(local_path(path)))
     scratch = target.with_name(f".{secrets.token_hex(6)}{target.suffix}")
     with os_errors("write", path):
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -73,14 +87,14 @@ def atomic(path: StrPath, overwrite: bool = False) -> Iterator[Path]:
 def write(path: StrPath, content: str | bytes, overwrite: bool = False) -> Path:
     with atomic(path, overwrite) as scratch:
         scratch.write_bytes(content.encode() if isinstance(content, str) else content)
-    return Path(path)
+    return local_path(path)
 
 
 def cache_dir() -> Path:
     """Where the local Triton, the examples and the locks live: `WORKBENCH_CACHE`, or the user's cache folder."""
     import platformdirs
 
-    return Path(os.environ.get("WORKBENCH_CACHE") or platformdirs.user_cache_dir("triton-workbench")).absolute()
+    return local_path(os.environ.get("WORKBENCH_CACHE") or platformdirs.user_cache_dir("triton-workbench")).absolute()
 
 
 def lock(path: StrPath) -> AbstractContextManager[Any]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from ..errors import ConfigError
-from ..runtimes import BACKENDS, Graph
+from ..errors import ConfigError, WorkbenchError
+from ..runtimes import BACKENDS, Graph, runtime
 from ..signature import TensorSpec
 from ..tensors import datatype_of
 
@@ -49,6 +50,19 @@ def from_graph(graph: Graph, backend: str, max_batch_size: int | None = None) ->
         "input": [_tensor(spec, max_batch_size != 0) for spec in graph.inputs],
         "output": [_tensor(spec, max_batch_size != 0) for spec in graph.outputs],
     }
+
+
+def from_file(
+    backend: str, file: Path, example: Any, dynamic_axes: Mapping[str, Sequence[int]] | None, max_batch_size: int | None
+) -> dict[str, Any]:
+    graph = runtime(backend).graph(file, example, dynamic_axes)
+    try:
+        fields = from_graph(graph, backend, max_batch_size)
+    except WorkbenchError as error:
+        raise error.about(str(file)) from None
+    if file.suffix.lower() == ".json":
+        fields["default_model_filename"] = "model.json"
+    return fields
 
 
 def from_specs(specs: Mapping[str, Any] | Iterable[Any], batching: bool) -> list[dict[str, Any]]:

@@ -78,13 +78,7 @@ class Config:
         TorchScript needs `example`, one batch of input; `dynamic_axes={"ids": [1]}` names axes that vary in size.
         """
         backend, file = runtimes.identify(path)
-        graph = runtimes.runtime(backend).graph(file, example, dynamic_axes)
-        try:
-            config = cls().replace(**generate.from_graph(graph, backend, max_batch_size))
-        except WorkbenchError as error:
-            raise error.about(str(file)) from None
-        if file.suffix.lower() == ".json":
-            config.proto.default_model_filename = "model.json"
+        config = cls().replace(**generate.from_file(backend, file, example, dynamic_axes, max_batch_size))
         config._stem = file.stem
         return config._finish(options)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import WorkbenchError
+from ..errors import ConnectionLost, WorkbenchError
 from ..transports.base import Flight
 from .workload import Workload
 
@@ -126,7 +126,7 @@ def _record(records: Records, workload: Workload, landed: list[Any], origin: flo
         code = 0
         try:
             if isinstance(raw, WorkbenchError):
-                code, lost = records.code(raw), lost + (raw.kind == "unavailable" and "server running" in str(raw))
+                code, lost = records.code(raw), lost + isinstance(raw, ConnectionLost)
             elif not workload.streams:
                 workload.check(raw)
         except WorkbenchError as error:

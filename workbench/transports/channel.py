@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 
 from .. import files
-from ..errors import ConnectError, DeadlineError, UnavailableError, WorkbenchError
+from ..errors import ConnectError, ConnectionLost, DeadlineError, UnavailableError, WorkbenchError
 from .address import Address
 from .base import Flight
 from .connection import WrongProtocol
@@ -119,7 +119,7 @@ class Channel:
             if self._speaks_http():
                 return WrongProtocol(f"{url}: this port speaks HTTP, not gRPC. Use http://, or the server's gRPC port.")
             details += "; a TLS port needs grpcs://, and may want a client certificate"
-        return UnavailableError(f"{url}: {details}. Is the server running there?")
+        return ConnectionLost(f"{url}: {details}. Is the server running there?")
 
     def _speaks_http(self) -> bool:
         probe = Http(dataclasses.replace(self.address, scheme="https" if self.address.tls else "http", headers={}))

@@ -18,7 +18,15 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from .. import files, tensors
-from ..errors import ConnectError, DeadlineError, FormatError, ModelError, UnavailableError, WorkbenchError
+from ..errors import (
+    ConnectError,
+    ConnectionLost,
+    DeadlineError,
+    FormatError,
+    ModelError,
+    UnavailableError,
+    WorkbenchError,
+)
 from ..tensors import Buffer
 from .address import Address
 from .base import Call, Flight, Landed
@@ -182,7 +190,7 @@ class Http(KServe):
             return ConnectError(f"TLS with {self.url} failed ({error.reason}). {fix}")
         if isinstance(error, OSError):
             plain = " If the port has no TLS, use http://." * isinstance(error, ssl.SSLError)
-            return UnavailableError(f"{self.url}: {error.strerror or error}. Is the server running there?{plain}")
+            return ConnectionLost(f"{self.url}: {error.strerror or error}. Is the server running there?{plain}")
         return error
 
     def accept(self, response: Response) -> Response:
