@@ -96,18 +96,22 @@ class Model(Shown):
         )
 
     def decode(self, raw: Any, call: Call, rows: int | None) -> Reply:
+        """A reply, held to the config. It makes no call, so it is safe inside a load test."""
         reply = self.transport.decode(raw)
         if self.check_outputs and not call.top_k:
-            try:
-                self.signature.check(reply.outputs, call.outputs, rows)
-            except ModelError:
-                if not self.refresh():
-                    raise
-                self.signature.check(reply.outputs, call.outputs, rows)
+            self.signature.check(reply.outputs, call.outputs, rows)
         if call.outputs and len(reply.outputs) > len(call.outputs):
             missing = set(call.outputs) - reply.outputs.keys()
             return reply._replace(outputs={name: reply.outputs[name] for name in call.outputs if name not in missing})
         return reply
+
+    def _decode_after_any_reload(self, raw: Any, call: Call, rows: int | None) -> Reply:
+        try:
+            return self.decode(raw, call, rows)
+        except ModelError:
+            if not self._changed():
+                raise
+        return self.decode(raw, call, rows)
 
     def _changed(self) -> bool:
         """Whether a failure may be due to a reload with another signature."""
@@ -150,7 +154,7 @@ class Model(Shown):
                     if last or not (self.signature is not signature or self._changed()) or ran:
                         raise
             assert call is not None
-            return self._result(self.decode(raw, call, rows), started)
+            return self._result(self._decode_after_any_reload(raw, call, rows), started)
         except WorkbenchError as error:
             raise error.about(f"model {self.name!r}") from error.__cause__
 
@@ -219,7 +223,7 @@ class Model(Shown):
             started = time.perf_counter()
             try:
                 for raw in raws:
-                    yield self._result(self.decode(raw, call, None), started)
+                    yield self._result(self._decode_after_any_reload(raw, call, None), started)
             except WorkbenchError as error:
                 raise error.about(f"model {self.name!r}") from error.__cause__
 

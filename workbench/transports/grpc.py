@@ -37,6 +37,12 @@ def _parse(message: Any, raw: bytes) -> Any:
         raise FormatError(f"the reply is not a valid {message.DESCRIPTOR.name}.") from None
 
 
+def _has_unknown_fields(message: Any) -> bool:
+    size = message.ByteSize()
+    message.DiscardUnknownFields()
+    return bool(message.ByteSize() != size)
+
+
 @lru_cache(maxsize=512)
 def _raw_input_tag(size: int) -> bytes:
     groups = [size >> shift & 0x7F for shift in range(0, max(size.bit_length(), 1), 7)]
@@ -53,7 +59,11 @@ class Grpc(KServe):
             fields["parameters"] = _typed(fields["parameters"])
         request = getattr(service_pb2, method + "Request")(**fields).SerializeToString()
         raw = self._channel.call(_SERVICE + method, request, timeout or self.timeout)
-        return MessageToDict(_parse(getattr(service_pb2, method + "Response"), raw), preserving_proto_field_name=True)
+        message = _parse(getattr(service_pb2, method + "Response"), raw)
+        answer = MessageToDict(message, preserving_proto_field_name=True)
+        if method == "ModelConfig" and _has_unknown_fields(message):
+            answer["unknown_fields"] = True  # the JSON form leaves them out
+        return answer
 
     def header(self, call: Call, layout: Layout) -> bytes:
         fields = request_fields(call, layout)
