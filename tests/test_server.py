@@ -43,6 +43,7 @@ def test_odd_paths_a_bare_model_and_a_cell_run_twice(tmp_path):
     zoo.adder(folder / "bare/1/model.onnx")
     (folder / ".ipynb_checkpoints").mkdir()
     first = wb.serve(folder)
+    assert first.executable is None
     processes = family(first)
     addresses = {c.laddr.ip.removeprefix("::ffff:") for c in processes[1].net_connections() if c.status == "LISTEN"}
     assert addresses == {"127.0.0.1"}
@@ -195,6 +196,7 @@ def test_a_python_model_serves_where_workbench_cannot_be_imported(repo, tmp_path
     with wb.serve(repo, executable=program, arguments=zoo.FAST) as server, wb.connect(server.http_url) as client:
         assert client["plain"].infer(ROW)["y"].tolist() == [[2, 3, 4, 5]]
         assert "é" in server.log
+        assert server.executable == program
 
 
 @pytest.fixture(scope="module")

@@ -189,7 +189,10 @@ class Model:
         return np.ascontiguousarray(array)
 
     def answer(self, requests: Sequence[Request]) -> list[Arrays | Exception]:
-        """The outputs, or the error, of each request. Those whose rows have equal shapes run as one batch."""
+        """The outputs, or the error, of each request. Those whose rows have equal shapes run as one batch.
+
+        The outputs are copies, so the model may reuse its buffers.
+        """
         groups: dict[Any, list[int]] = {}
         for index, request in enumerate(requests):
             key = tuple((name, array.shape[1:]) for name, array in request.arrays.items()) if self._joins else ()
@@ -200,30 +203,35 @@ class Model:
         return [answers[index] for index in range(len(requests))]
 
     def _answer_together(self, requests: list[Request]) -> list[Arrays | Exception]:
-        joined = requests[0]
-        if len(requests) > 1:
-            joined = Request({name: np.concatenate([r.arrays[name] for r in requests]) for name in joined.arrays})
-        try:
-            outputs = self._checked(self._run(joined), self._rows(joined))
-        except Exception as error:
-            if len(requests) == 1:
-                return [error]
+        if len(requests) == 1:
+            alone = self._attempt(requests[0])
+            return [alone if isinstance(alone, Exception) else _copied(alone)]
+        # The batch is a copy, so a model that changes it and then fails leaves the requests as they came.
+        joined = {name: np.concatenate([request.arrays[name] for request in requests]) for name in requests[0].arrays}
+        outputs = self._attempt(Request(joined))
+        if isinstance(outputs, Exception):
             half = len(requests) // 2
             return self._answer_together(requests[:half]) + self._answer_together(requests[half:])
-        if len(requests) == 1:
-            return [outputs]
         answers: list[Arrays | Exception] = []
         end = 0
         for request in requests:
             start, end = end, end + self._rows(request)
-            answers.append({name: array[start:end] for name, array in outputs.items()})
+            answers.append({name: array[start:end].copy() for name, array in outputs.items()})
         return answers
+
+    def _attempt(self, request: Request) -> Arrays | Exception:
+        """One run of the model. Its outputs may be buffers that the next run overwrites."""
+        rows = self._rows(request)
+        try:
+            return self._checked(self._run(request), rows)
+        except Exception as error:
+            return error
 
     def replies(self, request: Request) -> Iterator[Arrays]:
         """The streamed answers of a decoupled model."""
         answer = self._run(request)
         for part in answer if isinstance(answer, Iterator) else [answer]:
-            yield self._checked(part, -1)
+            yield _copied(self._checked(part, -1))
 
     # Triton calls these three.
 
@@ -238,6 +246,8 @@ class Model:
 
     def execute(self, requests: list[Any]) -> list[Any] | None:
         if not self.decoupled:
+            if len(requests) == 1:  # Triton copies the outputs before the model runs again
+                return [self._response(self._attempt(self._request(requests[0])))]
             return [self._response(answer) for answer in self.answer([self._request(r) for r in requests])]
         for request in requests:
             sender, last = request.get_response_sender(), None
@@ -266,10 +276,31 @@ class Model:
         triton = self._triton
         if not isinstance(answer, Exception):
             return triton.InferenceResponse([triton.Tensor(name, array) for name, array in answer.items()])
+        message = self._describe(answer)
         if isinstance(answer, InvalidArgument):
-            return triton.InferenceResponse(error=triton.TritonError(str(answer), triton.TritonError.INVALID_ARG))
+            return triton.InferenceResponse(error=triton.TritonError(message, triton.TritonError.INVALID_ARG))
         traceback.print_exception(answer)
-        return triton.InferenceResponse(error=triton.TritonError(f"{type(answer).__name__}: {answer}"))
+        return triton.InferenceResponse(error=triton.TritonError(message))
+
+    def _describe(self, error: Exception) -> str:
+        """An error as the client reads it. It names the model, since Triton does not say which step failed."""
+        name, home = self.config["name"], self.folder.parent
+        text = str(error)
+        if not isinstance(error, InvalidArgument):
+            text = f"{type(error).__name__}: {text}"
+            for frame in reversed(traceback.extract_tb(error.__traceback__)):
+                file = Path(frame.filename)
+                in_model = file.is_relative_to(home) or file.is_relative_to(home.resolve())
+                if in_model and frame.filename != __file__:
+                    text += f" ({file}, line {frame.lineno})"
+                    break
+        for path in (home.resolve(), home):  # where the server keeps the model means nothing to a client
+            text = text.replace(f"{path}/", f"{name}/")
+        return f"model {name!r}: {text}".encode(errors="backslashreplace").decode()
+
+
+def _copied(arrays: Arrays) -> Arrays:
+    return {name: array.copy() for name, array in arrays.items()}
 
 
 def _cast(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:

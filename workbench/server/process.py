@@ -42,9 +42,13 @@ _EXITED = "workbench: the server exited"
 
 
 class Server(Shown):
-    """A Triton on loopback. It runs until `stop()`, the end of its `with` block, or the end of this process."""
+    """A Triton on loopback. It runs until `stop()`, the end of its `with` block, or the end of this process.
 
-    def __init__(self, repository: Path, ports: Sequence[int]) -> None:
+    `executable` is the path of the installed `tritonserver` that it runs, or None for the workbench's own.
+    """
+
+    def __init__(self, repository: Path, ports: Sequence[int], executable: Path | None = None) -> None:
+        self.executable = executable
         self.repository, self.ports = repository, tuple(ports)
         self.http_url, self.grpc_url = f"http://127.0.0.1:{ports[0]}", f"grpc://127.0.0.1:{ports[1]}"
         self.models: list[str] = []
@@ -53,9 +57,9 @@ class Server(Shown):
         plain = re.fullmatch(r"[\w/.-]+", tempfile.gettempdir(), re.ASCII)
         self._home = Path(tempfile.mkdtemp(prefix="workbench-", dir=None if plain else "/tmp"))
 
-    def _start(self, executable: str | None, models: list[str], arguments: Sequence[str], timeout: float) -> None:
+    def _start(self, models: list[str], arguments: Sequence[str], timeout: float) -> None:
         home = self._home
-        command, variables = ([executable], {}) if executable else runtime.lay_out(home)
+        command, variables = ([str(self.executable)], {}) if self.executable else runtime.lay_out(home)
         (home / "models").symlink_to(self.repository)  # a space in the real path would hang the load
         command += [
             f"--id={home.name}",
@@ -231,9 +235,9 @@ def serve(
             earlier.stop()
             with contextlib.suppress(SetupError):
                 wanted = [port or old for port, old in zip(wanted, _free_ports(earlier.ports), strict=True)]
-        server = Server(path, _free_ports(wanted))
+        server = Server(path, _free_ports(wanted), Path(program).absolute() if program else None)
         try:
-            server._start(str(program) if program else None, chosen, arguments, timeout)
+            server._start(chosen, arguments, timeout)
         except BaseException:
             server.stop()
             raise
