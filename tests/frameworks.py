@@ -22,6 +22,10 @@ class Bare(paddle.nn.Layer):
     def forward(self, x):
         return x * x
 
+class Running(paddle.nn.Layer):
+    def forward(self, x):
+        return x.cumsum(0)
+
 paddle.seed(0)
 net, x, k = Net(), np.random.default_rng(0).normal(size=(24, 4)).astype("f4"), np.arange(48).reshape(24, 2)
 paddle.jit.save(net, sys.argv[1] + "/net", [InputSpec([None, 4], "float32", "x"), InputSpec([None, 2], "int64", "k")])
@@ -29,6 +33,7 @@ paddle.jit.save(Bare(), sys.argv[1] + "/bare", [InputSpec([None, 4], "float32", 
 if sys.argv[1].endswith("json"):  # a graph on which oneDNN fails
     grow = paddle.nn.Sequential(paddle.nn.Conv2D(3, 4, 3, padding=1), paddle.nn.Upsample(scale_factor=2))
     paddle.jit.save(grow, sys.argv[1] + "/grow", [InputSpec([None, 3, 8, 8], "float32", "x")])
+    paddle.jit.save(Running(), sys.argv[1] + "/running", [InputSpec([None, 4], "float32", "x")])
     np.save(sys.argv[1] + "/grown.npy", grow(paddle.ones([1, 3, 8, 8])).numpy())
 np.savez(sys.argv[1] + "/own.npz", x, k, *(y.numpy() for y in net(paddle.to_tensor(x), paddle.to_tensor(k))))
 """

@@ -91,7 +91,8 @@ def test_onnx_batches_only_where_the_first_axis_counts_rows(tmp_path):
     boxes = zoo.onnx_file(
         tmp_path / "b.onnx", [("Relu", ["x"], ["y"])], {"x": (T.FLOAT, ["images", 4])}, {"y": (T.FLOAT, ["boxes", 4])}
     )
-    assert wb.Config.from_model(boxes).max_batch_size == 0
+    with pytest.warns(wb.WorkbenchWarning, match="different names"):
+        assert wb.Config.from_model(boxes).max_batch_size == 0
     (tmp_path / "c.onnx").write_text("version https://git-lfs.github.com/spec/v1")
     with pytest.raises(wb.FormatError, match="not an ONNX model"):
         wb.Config.from_model(tmp_path / "c.onnx")
@@ -104,10 +105,9 @@ def test_torchscript_is_probed_with_its_example(tmp_path):
         repr(config.inputs + config.outputs)
         == "(a: FP32 [-1, -1], b: FP32 [-1, -1], OUTPUT__0: FP32 [-1, -1], OUTPUT__1: INT64 [-1, 1])"
     )
-    assert (
-        wb.Config.from_model(frameworks.script(frameworks.AcrossRows(), tmp_path / "x.pt"), example=A).max_batch_size
-        == 0
-    )
+    across = frameworks.script(frameworks.AcrossRows(), tmp_path / "x.pt")
+    with pytest.warns(wb.WorkbenchWarning, match="batching is off"):
+        assert wb.Config.from_model(across, example=A).max_batch_size == 0
     torch.save({"weight": torch.ones(1)}, tmp_path / "weights.pt")
     for path, example, message in [
         (pair, None, "example="),

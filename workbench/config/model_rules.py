@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import pickletools
-import re
-import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from .. import runtimes
-from ..errors import SetupError, WorkbenchError, nearest
-from ..runtimes import Graph
+from ..errors import ConfigError, SetupError, WorkbenchError, nearest
+from ..runtimes import Graph, torchscript
 from ..runtimes.torch import positions
 from ..signature import TensorSpec, matches
 from .findings import Fault, warning
@@ -90,42 +87,35 @@ def _shape(at: str, who: str, tensor: Fields, spec: TensorSpec, batching: bool, 
     elif batching and len(dims) == len(real) and matches(dims, real) and len(real) > 1:
         yield Fault(at, f"{who} gives the batch axis twice: max_batch_size adds it to {dims}, and {has}.", fix)
     elif not matches(whole, real) or (exact and whole != real):
-        rule = " ONNX outputs must match exactly." * exact
+        rule = " ONNX outputs must match exactly." if exact else ""
         yield Fault(at, f"{who} has the shape {whole}, but {has}.{rule}", fix)
 
 
-def _forward_arguments(file: Path) -> list[tuple[str, str, bool]] | None:
-    """(name, type, whether required) of `forward`, from the archive's source text. Nothing is unpickled or run."""
-    try:
-        with zipfile.ZipFile(file) as archive:
-            root = archive.namelist()[0].partition("/")[0]
-            listing = pickletools.genops(archive.open(f"{root}/data.pkl"))
-            module, name = next(str(arg) for op, arg, _ in listing if op.name == "GLOBAL").split()
-            code = archive.read(f"{root}/code/{module.replace('.', '/')}.py").decode()
-    except (OSError, zipfile.BadZipFile, LookupError, StopIteration, ValueError):
-        return None
-    found = re.search(rf"^class {re.escape(name)}\b.*?def forward\((.*?)\) ->", code, re.DOTALL | re.MULTILINE)
-    lines = found[1].split("\n")[1:] if found else []  # one argument a line, after `self`
-    return [(m[1], m[2], "=" not in line) for line in lines if (m := re.match(r"\s*(\w+): (\w+)", line))]
-
-
 def _torchscript(config: Fields, file: Path) -> Iterator[Fault]:
-    arguments = _forward_arguments(file)
-    if arguments is None:
+    forward = torchscript.read(file)
+    if forward is None:
         yield Fault(1, f"{file.name} is not TorchScript.", "Save the model with torch.jit.script(model).save(path).")
         return
-    names = [name for name, *_ in arguments]
+    if forward.training:
+        yield warning(1, f"{file.name} {torchscript.TRAINING}", torchscript.TRAINING_FIX)
+    refusals = [Fault(*refusal) for refusal in dict.fromkeys(forward.refusals())]
+    yield from refusals
+    if not refusals:
+        yield from _torch_inputs(config, forward)
+        yield from _torch_outputs(config, forward)
+
+
+def _torch_inputs(config: Fields, forward: torchscript.Forward) -> Iterator[Fault]:
+    names = list(forward.arguments)
     inputs = [tensor.get("name", "") for tensor in config.get("input", ())] + _supplied(config)
     call = f"forward({', '.join(names)})"
-    if [kind for _, kind, _ in arguments] == ["Dict"] or not inputs:
+    if forward.takes_dict or not inputs:
         return
-    for name, kind, _ in arguments[: len(inputs)]:
-        if kind not in ("Tensor", "List", "Optional"):
-            yield Fault("input", f"{call} takes {name} as {kind}.", "Triton passes only tensors, lists or one dict.")
     places = positions(inputs, names)
-    if not sum(required for *_, required in arguments) <= len(inputs) <= len(names):
-        yield Fault("input", f"The config has {len(inputs)} input(s), but the model has {call}.", "Declare each once.")
-    elif sorted(places) != list(range(len(inputs))) and not set(inputs) <= set(names):
+    if len(inputs) != len(names):
+        fix = "Declare each once: Triton passes every argument, with a default or not."
+        yield Fault("input", f"The config has {len(inputs)} input(s), but the model has {call}.", fix)
+    elif sorted(places) != list(range(len(inputs))):
         yield Fault("input", f"The indexes of {inputs} do not count from 0 up.", f"Number them as in {call}.")
     else:
         for index, (name, place) in enumerate(zip(inputs, places, strict=True)):
@@ -134,3 +124,46 @@ def _torchscript(config: Fields, file: Path) -> Iterator[Fault]:
                 cause = "The suffixes contradict the names" if "__" in name else "The order contradicts the names"
                 problem = f"{cause}: {name!r} would be passed as {names[place]!r} in {call}."
                 yield warning(f"input[{index}].name", problem, f"Name it {stem}__{names.index(stem)}.")
+
+
+def _torch_outputs(config: Fields, forward: torchscript.Forward) -> Iterator[Fault]:
+    if forward.returns == ["Any"]:
+        return
+    outputs = [tensor.get("name", "") for tensor in config.get("output", ())]
+    for index, (name, place) in enumerate(zip(outputs, positions(outputs), strict=True)):
+        at = f"output[{index}].name"
+        if place >= len(forward.returns):
+            problem = f"Output {name!r} is value {place} of forward(), which returns only {len(forward.returns)}."
+            yield Fault(at, problem, "Remove it, or number the outputs from 0.")
+        elif place in forward.without_axes:
+            yield Fault(at, *torchscript.no_axes(name))
+
+
+def require_runnable(config: Fields, backend: str, file: Path) -> list[str]:
+    """Refuse what Triton would refuse, and what it offers but this machine's engines lack. Returns any cautions."""
+    refuse_unsupported(config)
+    errors = [f"{fault.problem} {fault.fix}" for fault in faults(config, backend, file) if fault.severity == "error"]
+    if errors:
+        raise ConfigError(" ".join(errors))
+    forward = torchscript.read(file) if backend == "pytorch" else None
+    return [f"{file} {torchscript.TRAINING} {torchscript.TRAINING_FIX}"] if forward and forward.training else []
+
+
+def refuse_unsupported(config: Fields) -> None:
+    sequence = config.get("sequence_batching", {})
+    lacking = [key for key in ("batch_input", "batch_output", "model_operations") if config.get(key)]
+    for tensor in (*config.get("input", ()), *config.get("output", ()), *sequence.get("state", ())):
+        name = tensor.get("name") or tensor.get("input_name")
+        if tensor.get("allow_ragged_batch"):
+            lacking.append(f"ragged batching (allow_ragged_batch of {name!r})")
+        if tensor.get("is_shape_tensor"):
+            lacking.append(f"shape tensors (is_shape_tensor of {name!r})")
+        if tensor.get("data_type") == "TYPE_BF16":
+            lacking.append(f"BF16 ({name!r})")
+    if config.get("platform") == "torch_aoti":
+        lacking.append("the torch_aoti platform")
+    if lacking:
+        raise ConfigError(
+            f"wb.local and the local Triton's backends lack {', '.join(lacking)}. "
+            "Serve the model in NVIDIA's container, or export it without that."
+        )

@@ -1,23 +1,24 @@
-"""Model files: one module per framework, each with the same three verbs.
+"""Model files: one module per framework, each with the same verbs.
 
 - `files(path)`: everything the model needs, by its name in a version folder.
 - `graph(path, example, dynamic_axes)`: its inputs and outputs.
 - `load(path, inputs, outputs, threads, gpu)`: a function that runs one batch.
+- `needs_own_process(path)`: whether made-up data could crash or hang the process that runs it.
 """
 
 from __future__ import annotations
 
 import importlib
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ..errors import ConfigError, FileError
-from ..files import StrPath
+from ..errors import ConfigError, FileError, ModelError, WorkbenchError, unknown
+from ..files import StrPath, local_path
 from ..signature import TensorSpec
 
 Arrays = dict[str, np.ndarray]
@@ -39,9 +40,36 @@ class Graph:
 
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
-    batches: bool  # whether axis 0 of every tensor counts the same rows
     unranked: frozenset[str] = frozenset()
     defaults: frozenset[str] = frozenset()  # inputs that have a value in the file, and so are not in `inputs`
+    counts_other: str = ""  # how the file itself shows that axis 0 does not count the same rows in every tensor
+    words: Sequence[str] = ()  # texts that the model knows, such as the names of categories
+    example: Arrays = field(default_factory=dict)  # the user's batch of input
+
+
+def name_example(example: Any, names: Sequence[str]) -> dict[str, Any]:
+    """The values of `example=`, which is an array, a tuple of them or a dict, by input name in the model's order."""
+    if isinstance(example, Mapping):
+        strange = [name for name in example if name not in names]
+        if strange:
+            raise unknown("input", strange[0], names).about("example=")
+        return {name: example[name] for name in names if name in example}
+    list_of_arrays = isinstance(example, list) and len(example) > 0 and hasattr(example[0], "shape")
+    values = list(example) if isinstance(example, tuple) or list_of_arrays else [example]
+    if len(values) > len(names):
+        raise ConfigError(f"example= has {len(values)} inputs, but the model takes {list(names)}.")
+    return dict(zip(names, values, strict=False))
+
+
+def failure(error: Exception) -> WorkbenchError:
+    """A framework's or a model's own exception as one of ours."""
+    return error if isinstance(error, WorkbenchError) else ModelError(f"{type(error).__name__}: {error}")
+
+
+def last_line(error: Exception) -> str:
+    """The gist of a framework's error, which may begin with a long trace."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return lines[-1].strip()[-200:].rstrip(".")
 
 
 def runtime(backend: str) -> Any:
@@ -50,7 +78,7 @@ def runtime(backend: str) -> Any:
 
 def identify(path: StrPath) -> tuple[str, Path]:
     """The backend and the main file of a model, given that file, a folder with one, or Paddle's path prefix."""
-    path = Path(path).expanduser()
+    path = local_path(path)
     if path.is_file() and path.suffix != ".pdiparams":
         found = [path]
     else:

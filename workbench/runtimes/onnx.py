@@ -17,6 +17,7 @@ from . import Arrays, Graph, Predictor
 
 # Exporters make up such names for axes that they know nothing about.
 _UNNAMED_AXIS = re.compile(r"|unk__\d+|.*_dim_\d+|.*_dynamic_axes_\d+|\?|None|-1|(p2o\.)?DynamicDimension\.\d+")
+_VOCABULARIES = ("cats_strings", "keys_strings", "pool_strings")
 
 
 def _read(path: Path) -> Any:
@@ -95,9 +96,31 @@ def graph(path: Path, example: Any = None, dynamic_axes: Any = None) -> Graph:
 
     inputs = [spec(value) for value in model.graph.input if value.name not in weights]
     outputs = [spec(value) for value in model.graph.output]
-    batches = all(tensor.shape[:1] == (-1,) for tensor in inputs + outputs) and len(first_axes) <= 1
     defaults = weights & {value.name for value in model.graph.input}
-    return Graph(inputs, outputs, batches, frozenset(unranked), frozenset(defaults))
+    found = Graph(inputs, outputs, frozenset(unranked), frozenset(defaults))
+    if len(first_axes) > 1:
+        found.counts_other = f"the first axes of its tensors have different names, {sorted(first_axes)}"
+    if any(tensor.datatype == "BYTES" for tensor in inputs):
+        found.words = _words(model)
+    return found
+
+
+def _words(model: Any) -> list[str]:
+    """Some of the texts that each encoder or vectorizer looks for."""
+    attributes = [attribute for node in model.graph.node for attribute in node.attribute]
+    tables = [attribute.strings for attribute in attributes if attribute.name in _VOCABULARIES]
+    return [text.decode(errors="replace") for table in tables for text in table[:50]]
+
+
+def _has_loop(nodes: Any) -> bool:
+    return any(
+        node.op_type == "Loop" or any(_has_loop(attribute.g.node) for attribute in node.attribute) for node in nodes
+    )
+
+
+def needs_own_process(path: Path) -> bool:
+    model = _read(path)
+    return any(_has_loop(body.node) for body in (model.graph, *model.functions))
 
 
 def has_gpu() -> bool:
@@ -113,7 +136,9 @@ def load(path: Path, inputs: Sequence[str], outputs: Sequence[str], threads: int
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # a failure is raised anyway
     options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads leave the cores to others
-    providers = [("CUDAExecutionProvider", {"device_id": gpu})] * (gpu is not None) + ["CPUExecutionProvider"]
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if gpu is not None:
+        providers.insert(0, ("CUDAExecutionProvider", {"device_id": gpu}))
     session = onnxruntime.InferenceSession(str(path), options, providers)
     text = {value.name for value in session.get_inputs() if value.type == "tensor(string)"}
     declared = graph(path)  # a session does not tell a scalar from a tensor with no stated rank

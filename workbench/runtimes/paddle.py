@@ -83,7 +83,11 @@ def _from_protobuf(raw: bytes) -> tuple[list[TensorSpec], list[TensorSpec], bool
 
 def graph(path: Path, example: Any = None, dynamic_axes: Any = None) -> Graph:
     inputs, outputs, _ = _program(path)
-    return Graph(inputs, outputs, all(spec.shape[:1] == (-1,) for spec in inputs + outputs))
+    return Graph(inputs, outputs)
+
+
+def needs_own_process(path: Path) -> bool:
+    return True  # Paddle aborts on some bad input, and installs signal handlers when it is imported
 
 
 def has_gpu() -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import warnings
 from collections.abc import Mapping, Sequence
@@ -13,11 +14,18 @@ import numpy as np
 from ..errors import ConfigError, FormatError, require, unknown
 from ..signature import TensorSpec
 from ..tensors import as_array, datatype_of, objects
-from . import Arrays, Graph, Predictor
+from . import Arrays, Graph, Predictor, last_line, name_example, torchscript
+
+_FIRST_PROCESS = os.getpid()
 
 
 def files(path: Path) -> dict[str, Path]:
     return {"model.pt": path}
+
+
+def needs_own_process(path: Path) -> bool:
+    forward = torchscript.read(path)
+    return forward is not None and forward.loops
 
 
 def positions(names: Sequence[str], arguments: Sequence[str] = ()) -> list[int]:
@@ -28,113 +36,126 @@ def positions(names: Sequence[str], arguments: Sequence[str] = ()) -> list[int]:
     return [int(suffix[0]) for suffix in suffixes if suffix] if all(suffixes) else list(range(len(names)))
 
 
-def _open(path: Path, device: str = "cpu") -> tuple[Any, list[Any]]:
-    torch = require("torch", "torch")
-    try:
-        with warnings.catch_warnings(action="ignore"), path.open("rb") as file:  # torch.jit is deprecated
-            module = torch.jit.load(file, map_location=device).eval()
-    except (RuntimeError, ValueError) as error:
-        raise FormatError(
-            f"{path} is not TorchScript ({str(error).splitlines()[0][:120]}). "
-            "Save the model with torch.jit.script(model).save(path), not torch.save."
-        ) from None
-    return module, module.forward.schema.arguments[1:]
+class _Module:
+    """A loaded module that Triton could serve. Like Triton, this leaves it in the mode in which it was saved."""
 
+    def __init__(self, path: Path, device: str = "cpu") -> None:
+        self.torch, self.device = require("torch", "torch"), device
+        try:
+            with warnings.catch_warnings(action="ignore"), path.open("rb") as file:  # torch.jit is deprecated
+                self.module = self.torch.jit.load(file, map_location=device)
+        except (RuntimeError, ValueError) as error:
+            raise FormatError(
+                f"{path} is not TorchScript ({str(error).splitlines()[0][:120]}). "
+                "Save the model with torch.jit.script(model).save(path), not torch.save."
+            ) from None
+        forward = torchscript.read(path)
+        if forward is None:
+            raise FormatError(f"{path} has no forward(). Save a module with torch.jit.script(model).save(path).")
+        refusals = [f"{problem} {fix}" for _, problem, fix in forward.refusals()]
+        if refusals:
+            raise ConfigError(f"{path}: {' '.join(dict.fromkeys(refusals))}")
+        self.arguments, self.takes_dict = list(forward.arguments), forward.takes_dict
 
-def _call(module: Any, arguments: list[Any], arrays: Arrays, device: str = "cpu") -> list[np.ndarray]:
-    import torch
-
-    def tensor(array: np.ndarray) -> Any:
+    def _value(self, array: np.ndarray) -> Any:
         if array.dtype == object:
             return [item.decode() if isinstance(item, bytes) else item for item in array.flat]
-        return torch.from_numpy(array.copy()).to(device)  # a model may write to its input
+        return self.torch.from_numpy(array.copy()).to(self.device)  # a model may write to its input
 
-    values = {name: tensor(array) for name, array in arrays.items()}
-    with torch.inference_mode():
-        if _takes_dict(arguments):
-            answer = module(values)
-        else:
-            names = [argument.name for argument in arguments]
-            places = positions(list(values), names)
-            answer = module(**{names[place]: value for place, value in zip(places, values.values(), strict=True)})
-    if isinstance(answer, dict):
-        raise ConfigError("forward() returns a dict, and Triton binds outputs by position. Return a tuple.")
-    single = torch.is_tensor(answer) or (isinstance(answer, list) and all(isinstance(x, str) for x in answer))
-    parts = [answer] if single else answer
-    return [objects(part) if isinstance(part, list) else as_array(part) for part in parts]
+    def _array(self, value: Any) -> np.ndarray:
+        if self.torch.is_tensor(value):
+            return as_array(value).copy()  # it may be a buffer of the module, which the next run overwrites
+        if isinstance(value, list) and all(isinstance(item, str) for item in value):
+            return objects(value)
+        raise ConfigError(f"forward() returns a {type(value).__name__}, which Triton refuses. Return only tensors.")
 
-
-def _takes_dict(arguments: list[Any]) -> bool:
-    return len(arguments) == 1 and arguments[0].type.kind() == "DictType"
-
-
-def _example_arrays(example: Any, arguments: list[Any]) -> Arrays:
-    names = [argument.name for argument in arguments]
-    if not isinstance(example, Mapping):
-        several = isinstance(example, tuple) or (isinstance(example, list) and hasattr(example[0], "shape"))
-        values = list(example) if several else [example]
-        if len(values) > len(names):
-            raise ConfigError(f"example= has {len(values)} inputs, but forward() takes {names}.")
-        example = dict(zip(names, values, strict=False))
-    if not _takes_dict(arguments):
-        for name in example.keys() - set(names):
-            raise unknown("forward() argument", name, names)
-        example = {name: example[name] for name in names if name in example}
-    arrays = {name: as_array(value) for name, value in example.items()}
-    plain = {name for name, value in example.items() if not hasattr(value, "dtype") and arrays[name].dtype == float}
-    return {name: array.astype(np.float32) if name in plain else array for name, array in arrays.items()}
+    def __call__(self, arrays: Arrays) -> list[np.ndarray]:
+        values = {name: self._value(array) for name, array in arrays.items()}
+        with self.torch.inference_mode():
+            if self.takes_dict:
+                answer = self.module(values)
+            else:
+                names = [self.arguments[place] for place in positions(list(values), self.arguments)]
+                answer = self.module(**dict(zip(names, values.values(), strict=True)))
+        return [self._array(value) for value in (answer if isinstance(answer, tuple) else [answer])]
 
 
-def graph(path: Path, example: Any = None, dynamic_axes: Mapping[str, Sequence[int]] | None = None) -> Graph:
-    """TorchScript states no types or shapes, so run the example, a larger batch, and longer dynamic axes."""
-    module, arguments = _open(path)
-    if example is None:
+class NoAxes(ConfigError):
+    """`forward` gave a 0-d tensor."""
+
+
+def _require_axes(name: str, array: np.ndarray) -> np.ndarray:
+    if not array.ndim:
+        raise NoAxes(" ".join(torchscript.no_axes(name)))
+    return array
+
+
+def _example_arrays(example: Any, module: _Module) -> Arrays:
+    if module.takes_dict and not isinstance(example, Mapping):
+        raise ConfigError("forward() takes a dict of tensors, so example= must be a dict of arrays.")
+    values = dict(example) if module.takes_dict else name_example(example, module.arguments)
+    if not module.takes_dict and len(values) < len(module.arguments):
         raise ConfigError(
-            f"{path}: TorchScript states no types or shapes. Pass example=, one batch of input for "
-            f"forward({', '.join(argument.name for argument in arguments)}): an array, a tuple of them or a dict."
+            f"example= has {list(values)}, but forward() takes {module.arguments}, and Triton passes every argument, "
+            "with a default or not. Give them all, or save a wrapper module whose forward() takes fewer."
         )
-    arrays = _example_arrays(example, arguments)
-    axes = dict(dynamic_axes or {})
+    arrays = {}
+    for name, value in values.items():
+        array = as_array(value)
+        plain_floats = not hasattr(value, "dtype") and array.dtype == float
+        arrays[name] = array.astype(np.float32) if plain_floats else array
+    return arrays
+
+
+def _doubled(arrays: Arrays, axes: Mapping[str, Sequence[int]]) -> Arrays:
     longer = dict(arrays)
     for name, opened in axes.items():
         if name not in arrays:
             raise unknown("input", name, arrays)
         for axis in opened:
             longer[name] = np.concatenate([longer[name]] * 2, axis)
+    return longer
+
+
+def _spec(name: str, arrays: Sequence[np.ndarray]) -> TensorSpec:
+    """A tensor whose axes are open where these values of it differ."""
+    shapes = [array.shape for array in arrays if array.ndim == arrays[0].ndim]
+    shape = tuple(sizes[0] if len(set(sizes)) == 1 else -1 for sizes in zip(*shapes, strict=True))
+    return TensorSpec(name, datatype_of(arrays[0].dtype), shape)
+
+
+def graph(path: Path, example: Any = None, dynamic_axes: Mapping[str, Sequence[int]] | None = None) -> Graph:
+    """TorchScript states no types or shapes, so run the example, longer dynamic axes, and more rows."""
+    module = _Module(path)
+    if example is None:
+        raise ConfigError(
+            f"{path}: TorchScript states no types or shapes. Pass example=, one batch of input for "
+            f"forward({', '.join(module.arguments)}): an array, a tuple of them or a dict."
+        )
+    arrays = _example_arrays(example, module)
+    given = [arrays, _doubled(arrays, dynamic_axes)] if dynamic_axes else [arrays]
     try:
-        answers = _call(module, arguments, arrays)
-        stretched = _call(module, arguments, longer) if axes else answers
+        answers = [module(batch) for batch in given]
     except Exception as error:
         shapes = {name: f"{array.dtype}{list(array.shape)}" for name, array in arrays.items()}
-        raise ConfigError(f"{path} fails on the example {shapes}: {str(error).strip().splitlines()[-1]}") from None
-    batches = _batches(module, arguments, arrays, answers)
+        raise ConfigError(f"{path} fails on the example {shapes}: {last_line(error)}") from None
+    for index, array in enumerate(answers[0]):
+        _require_axes(f"OUTPUT__{index}", array)
 
-    def spec(name: str, array: np.ndarray, other: np.ndarray) -> TensorSpec:
-        shape = [size if size == grown else -1 for size, grown in zip(array.shape, other.shape, strict=True)]
-        return TensorSpec(name, datatype_of(array.dtype), (-1, *shape[1:]) if batches else tuple(shape))
-
+    counts_other = ""
+    # Triton's PyTorch backend takes text only as a flat list, so a model with text has no batch axis.
+    if all(array.dtype != object and array.ndim for array in (*arrays.values(), *answers[0])):
+        more_rows = _doubled(arrays, dict.fromkeys(arrays, (0,)))
+        try:
+            answers.append(module(more_rows))
+            given.append(more_rows)
+        except Exception as error:
+            counts_other = f"it fails on twice the rows of the example ({last_line(error)})"
     return Graph(
-        [spec(name, array, longer[name]) for name, array in arrays.items()],
-        [spec(f"OUTPUT__{index}", *pair) for index, pair in enumerate(zip(answers, stretched, strict=True))],
-        batches,
-    )
-
-
-def _batches(module: Any, arguments: list[Any], arrays: Arrays, answers: list[np.ndarray]) -> bool:
-    """Whether the example's rows keep their answers when other rows join them."""
-    if any(array.dtype == object or not array.ndim for array in (*arrays.values(), *answers)):
-        return False  # Triton's PyTorch backend takes text only as a flat list
-    rows = len(next(iter(arrays.values())))
-    joined = {name: np.concatenate([x, np.ones_like(x), np.zeros_like(x)]) for name, x in arrays.items()}
-    try:
-        larger = _call(module, arguments, joined)
-    except Exception:
-        return False
-    return all(
-        len(alone) == rows
-        and together.shape == (3 * rows, *alone.shape[1:])
-        and np.allclose(together[:rows], alone, rtol=1e-2, atol=1e-3, equal_nan=True)
-        for alone, together in zip(answers, larger, strict=True)
+        [_spec(name, [batch[name] for batch in given]) for name in arrays],
+        [_spec(f"OUTPUT__{index}", values) for index, values in enumerate(zip(*answers, strict=True))],
+        counts_other=counts_other,
+        example=arrays,
     )
 
 
@@ -143,26 +164,25 @@ def has_gpu() -> bool:
 
 
 def load(path: Path, inputs: Sequence[str], outputs: Sequence[str], threads: int, gpu: int | None) -> Predictor:
-    torch = require("torch", "torch")
-    device = "cpu" if gpu is None else f"cuda:{gpu}"
-    module, arguments = _open(path, device)
-    needed = sum(not argument.has_default_value() for argument in arguments)
-    if not _takes_dict(arguments) and not needed <= len(inputs) <= len(arguments):
-        names = [argument.name for argument in arguments]
-        raise ConfigError(f"{path}: forward() takes {names}, but the config has the inputs {list(inputs)}.")
+    module = _Module(path, "cpu" if gpu is None else f"cuda:{gpu}")
+    torch = module.torch
+    if not module.takes_dict and len(inputs) != len(module.arguments):
+        raise ConfigError(f"{path}: forward() takes {module.arguments}, but the config has the inputs {list(inputs)}.")
     places = dict(zip(outputs, positions(outputs), strict=True))
+    if os.getpid() != _FIRST_PROCESS:
+        threads = 1  # in a forked child, OpenMP would wait for ever for the parent's threads
 
     def predict(arrays: Arrays) -> Arrays:
         before = torch.get_num_threads()
-        if before != threads:
-            torch.set_num_threads(threads)
         try:
-            answers = _call(module, arguments, {name: arrays[name] for name in inputs}, device)
+            if before != threads:
+                torch.set_num_threads(threads)
+            answers = module({name: arrays[name] for name in inputs})
         finally:
             if before != threads:  # the setting is the whole process's, and the notebook may train too
                 torch.set_num_threads(before)
         if max(places.values()) >= len(answers):
             raise ConfigError(f"forward() returns {len(answers)} tensor(s), too few for the outputs {list(places)}.")
-        return {name: np.atleast_1d(answers[place]) for name, place in places.items()}
+        return {name: _require_axes(name, answers[place]) for name, place in places.items()}
 
     return predict

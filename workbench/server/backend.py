@@ -8,9 +8,16 @@ from typing import Any
 from .. import backend as kit
 from .. import runtimes
 from ..config import generate, model_rules
-from ..errors import ConfigError
+from ..errors import ConfigError, ModelError
+from .state import SequenceStates
 
 NOTICE = "workbench notice: "
+
+
+def _tell(name: str, notice: str) -> None:
+    """Write a line to the server's log that `wb.serve` turns into a warning."""
+    line = f"{NOTICE}model {name!r}: {' '.join(notice.split())}"
+    print(line.encode("ascii", "backslashreplace").decode(), flush=True)  # the stub's output may be ASCII
 
 
 class RuntimeModel(kit.Model):
@@ -24,14 +31,13 @@ class RuntimeModel(kit.Model):
             return holder
         import triton_python_backend_utils
 
+        model_rules.refuse_unsupported(config)
         folder = Path(triton_python_backend_utils.get_model_dir())
-        graph = runtimes.runtime(cls.backend).graph(cls._file(folder, config))
-        declared = bool(config["input"] or config["output"])
-        size = config["max_batch_size"] or (0 if declared else None)
-        fields = generate.from_graph(graph, cls.backend, size)
+        fields, notice = generate.complete(config, cls.backend, cls._file(folder, config))
+        if notice:
+            _tell(config["name"], notice)
         holder.set_max_batch_size(fields["max_batch_size"])
-        for side in ("input", "output"):
-            config[side] = config[side] or fields[side]
+        config["input"], config["output"] = fields["input"], fields["output"]
         if fields["max_batch_size"] > 1 and "sequence_batching" not in config:
             holder.set_dynamic_batching()
         return holder
@@ -42,16 +48,48 @@ class RuntimeModel(kit.Model):
 
     def setup(self) -> None:
         runtime, file = runtimes.runtime(self.backend), self._file(self.folder, self.config)
-        faults = model_rules.faults(self.config, self.backend, file)
-        if errors := [f"{fault.problem} {fault.fix}" for fault in faults if fault.severity == "error"]:
-            raise ConfigError(" ".join(errors))
+        for caution in model_rules.require_runnable(self.config, self.backend, file):
+            _tell(self.config["name"], caution)
         if self.gpu is not None and not runtime.has_gpu():
-            print(f"{NOTICE}{self.config['name']!r} runs on the CPU: the installed {self.backend} has no GPU support.")
+            _tell(self.config["name"], f"it runs on the CPU: the installed {self.backend} has no GPU support.")
             self.gpu = None
         instances = sum(group["count"] for group in self.config["instance_group"])
         threads = int(self.parameters.get("intra_op_thread_count", 0)) or max(runtimes.cores() // instances, 1)
         self.binary = self.input_names
         self._predict = runtime.load(file, self.input_names, list(self.outputs), threads, self.gpu)
+        self._states = SequenceStates(self.config) if self.config.get("sequence_batching", {}).get("state") else None
+        if self._states and self.decoupled:
+            raise ConfigError("the local Triton's backends lack sequence state in a decoupled model. Remove decoupled.")
 
     def infer(self, /, **arrays: Any) -> kit.Arrays:
-        return self._predict(arrays)
+        outputs = self._predict(arrays)
+        if self.backend == "pytorch":  # the kit would cast, where NVIDIA's backend refuses
+            for name, array in outputs.items():
+                if array.dtype != self._dtypes[name]:
+                    wanted, given = self.outputs[name]["data_type"], generate.config_type(array.dtype)
+                    raise ModelError(f"output {name!r} is {wanted} in the config, but forward() returns {given}.")
+        return outputs
+
+    def execute(self, requests: list[Any]) -> list[Any] | None:
+        if self._states is None:
+            return super().execute(requests)
+        return [self._response(self._step(request, self._states)) for request in requests]
+
+    def _step(self, request: Any, states: SequenceStates) -> kit.Arrays | Exception:
+        """Answer one request of a sequence, with the state that the last one left."""
+        sequence, flags = request.correlation_id(), request.flags()
+        if not sequence:  # Triton fills the idle slots of a batch with requests whose answers it drops
+            return {}
+        try:
+            given = self._request(request)
+            given.arrays |= states.inputs(sequence, bool(flags & self._triton.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START))
+            (answer,) = self.answer([given])
+            if isinstance(answer, Exception):
+                return answer
+            states.update(sequence, answer)
+            return {tensor["name"]: answer[tensor["name"]] for tensor in self.config["output"]}
+        except ModelError as error:
+            return error
+        finally:
+            if flags & self._triton.TRITONSERVER_REQUEST_FLAG_SEQUENCE_END:
+                states.end(sequence)
