@@ -174,7 +174,8 @@ def test_every_generator_serves_the_frameworks_own_answers(repo, tmp_path, paddl
     for name, (path, options, *_) in cases.items():
         repo.add(name, path, **options)
     (external.parent / "weights.data").unlink()
-    assert wb.Config.from_model(external).outputs["y"].shape == (-1, 400)  # the weights are not read
+    with pytest.warns(wb.WorkbenchWarning, match="could not be run.*weights.data"):
+        assert wb.Config.from_model(external).outputs["y"].shape == (-1, 400)
     assert not wb.lint(repo).errors
     with wb.serve(repo, arguments=zoo.FAST) as server, wb.connect(server.grpc_url) as client:
         for name, (*_, inputs, expected) in cases.items():

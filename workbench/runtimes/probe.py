@@ -52,16 +52,16 @@ _verdicts: dict[str, Verdict] = {}
 
 def examine(backend: str, file: Path, graph: Graph) -> Verdict:
     """Whether the model answers each row as it would alone. The verdict is remembered while the files stay the same."""
-    files = list(runtime(backend).files(file).values())
-    facts = [backend, repr(graph.inputs), [spec.name for spec in graph.outputs], graph.example, *map(_identity, files)]
-    key = hashlib.sha256(pickle.dumps(facts)).hexdigest()
-    if key not in _verdicts:
-        size = sum(path.stat().st_size for path in files)
-        try:
+    try:
+        files = list(runtime(backend).files(file).values())
+        facts = [repr(graph.inputs), [spec.name for spec in graph.outputs], graph.example, *map(_identity, files)]
+        key = hashlib.sha256(pickle.dumps(facts)).hexdigest()
+        if key not in _verdicts:
+            size = sum(path.stat().st_size for path in files)
             with _predictor(backend, file, graph, size) as predict, np.errstate(all="ignore"):
                 _verdicts[key] = _Probe(predict, graph, size).verdict()
-        except Exception as error:  # not remembered: a missing package or memory may be there next time
-            return Verdict(reason=f"it could not be run here ({last_line(error)})")
+    except Exception as error:  # not remembered: a missing package, file or memory may be there next time
+        return Verdict(reason=f"it could not be run here ({last_line(error)})")
     return _verdicts[key]
 
 
