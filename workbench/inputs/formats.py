@@ -1,15 +1,11 @@
-"""One reader for each kind of file. Each returns rows by input name."""
+"""Readers for NumPy files, lines of text, raw values and MindSpore's records."""
 
 from __future__ import annotations
 
-import base64
-import json
 import math
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,79 +14,31 @@ import numpy as np
 from .. import files, tensors
 from ..errors import FileError, FormatError, InputError, WorkbenchError, unknown
 from ..mindspore import records
-from ..signature import Shape, Signature, TensorSpec, fit_request, fit_row, misfit
+from ..signature import TensorSpec, fit_row, misfit
+from . import numbers
+from .target import Part, Target, listed, unstated_input
 
 MAX_BYTES = 2**33
-Columns = dict[str, Any]
+_NUMPY_ERRORS = (ValueError, EOFError, MemoryError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error)
 
 
-@dataclass
-class Target:
-    """What a file is read for: one input or, with `chosen` None, all of the model's."""
-
-    signature: Signature
-    chosen: TensorSpec | None
-    place: int = 0  # among the inputs of a model that states none
-
-    def one(self) -> TensorSpec:
-        if self.chosen is None and self.signature.inputs:
-            required = [spec for spec in self.signature.inputs if not spec.optional]
-            if len(required) != 1:
-                raise InputError(
-                    f"it holds one tensor, and the model takes {self.signature.inputs.names}. Give a file for each."
-                )
-            return required[0]
-        return self.chosen or TensorSpec(f"input_{self.place}", "FP32", (-1,))
-
-    def dims(self, spec: TensorSpec) -> Shape:
-        return self.signature.dims(spec)
-
-    def rows(self, spec: TensorSpec, array: np.ndarray) -> np.ndarray:
-        """An array that is one sample or many, with axis 0 counting them."""
-        if not self.signature.inputs:
-            return array[None]
-        try:
-            shape = fit_request(array.shape, (-1, *self.dims(spec)), True)
-            if shape is None:
-                raise misfit(array.shape, self.dims(spec), "one or more rows of shape")
-            return self.signature.convert(spec, array).reshape(shape)
-        except InputError as error:
-            raise error.about(f"input {spec.name!r}" + ("" if error.row is None else f", row {error.row}")) from None
-
-    def row(self, spec: TensorSpec, values: Any, shape: Any = None) -> np.ndarray:
-        """One sample from its flat values."""
-        array, dims = self.signature.convert(spec, values), self.dims(spec)
-        try:
-            array = array.reshape(dims if shape is None else shape)
-        except (ValueError, TypeError):
-            raise InputError(
-                f"{array.size} values do not fill the shape {shape or list(dims)} of input {spec.name!r}."
-            ) from None
-        if (fitted := fit_row(array.shape, dims)) is None:
-            raise misfit(array.shape, dims).about(f"input {spec.name!r}")
-        return array.reshape(fitted)
+def check_size(path: Path) -> None:
+    if path.stat().st_size > MAX_BYTES:
+        raise FileError(f"it is past the limit of {MAX_BYTES // 2**30} GiB. Pass map() a memory-mapped array instead.")
 
 
-def _numpy(path: Path, target: Target) -> Columns:
+def read_numpy(path: Path, target: Target) -> Part:
+    """One array, or an archive of them."""
     try:
         loaded = np.load(path, mmap_mode="r", allow_pickle=False)  # mapping it holds the header to the file's size
         if isinstance(loaded, np.ndarray):
-            return {target.one().name: target.rows(target.one(), np.array(loaded))}
+            spec = target.one()
+            return Part({spec.name: target.rows(spec, np.array(loaded))})
         with loaded:
-            if sum(entry.file_size for entry in loaded.zip.infolist()) > MAX_BYTES:
-                raise FileError(f"it unpacks to more than the limit of {MAX_BYTES // 2**30} GiB.")
-            return {spec.name: target.rows(spec, loaded[key]) for key, spec in _members(loaded.files, target).items()}
+            return _read_archive(loaded, target)
     except WorkbenchError:
         raise
-    except (
-        ValueError,
-        EOFError,
-        MemoryError,
-        SyntaxError,
-        tokenize.TokenError,
-        zipfile.BadZipFile,
-        zlib.error,
-    ) as error:
+    except _NUMPY_ERRORS as error:
         if "bject" in str(error):
             raise FormatError(
                 "it holds pickled Python objects, which are never loaded. Save numbers, or dtype=str."
@@ -98,108 +46,113 @@ def _numpy(path: Path, target: Target) -> Columns:
         raise FormatError(f"it is not a NumPy file, or it is cut short ({str(error).partition('.')[0]}).") from None
 
 
+def _read_archive(archive: Any, target: Target) -> Part:
+    if sum(entry.file_size for entry in archive.zip.infolist()) > MAX_BYTES:
+        raise FileError(f"it unpacks to more than the limit of {MAX_BYTES // 2**30} GiB.")
+    members = _members(archive.files, target)
+    part = Part({})
+    for key, spec in members.items():
+        array = archive[key]
+        if not isinstance(array, np.ndarray):
+            raise FormatError(f"its member {key!r} is not a NumPy array.")
+        part.columns[spec.name] = target.rows(spec, array)
+    others = [key for key in archive.files if key not in members]
+    if others:
+        part.notes.append(f"arrays not read: {listed(others)}.")
+    return part
+
+
 def _members(keys: list[str], target: Target) -> dict[str, TensorSpec]:
     """The input that each array of an archive is for. Others, such as labels, are left."""
     specs = [target.chosen] if target.chosen else list(target.signature.inputs)
     if not specs:
-        return {key: TensorSpec(key, "FP32", ()) for key in keys}
-    if len(keys) == len(specs) and (len(keys) == 1 or keys == [f"arr_{index}" for index in range(len(keys))]):
-        return dict(zip(keys, specs, strict=True))
-    for spec in specs:
-        if spec.name not in keys and not spec.optional:
-            raise unknown("array for the input", spec.name, keys)
-    return {spec.name: spec for spec in specs if spec.name in keys}
+        return {key: unstated_input(key) for key in keys}
+    named = {spec.name: spec for spec in specs if spec.name in keys}
+    if not named and len(keys) == 1:
+        return {keys[0]: target.one()}
+    if not named and len(keys) == len(specs) and keys == [f"arr_{index}" for index in range(len(keys))]:
+        return dict(zip(keys, target.by_place(keys), strict=True))
+    missing = [spec.name for spec in specs if spec.name not in keys and not spec.optional]
+    if not named or (missing and len(target.paths) == 1):
+        raise unknown("array for the input", missing[0] if missing else specs[0].name, keys)
+    return named
 
 
-def _text(path: Path, target: Target) -> Columns:
+def read_text(path: Path, target: Target) -> Part:
     """One sample a line: text, or numbers between spaces. Blank lines are not samples."""
     spec = target.one()
-    lines = {number: line for number, line in enumerate(files.read_text(path).split("\n"), 1) if line.strip()}
+    lines = text_lines(path)
+    samples = list(filter(str.strip, lines))
+    part = Part({}, line_count=len(lines))
+    if len(samples) < len(lines):
+        part.blank_lines = [number for number, line in enumerate(lines, 1) if not line.strip()]
+        part.notes.append(f"skipped {len(part.blank_lines)} blank line(s): line {listed(part.blank_lines)}.")
     if spec.datatype == "BYTES":
-        if (shape := fit_row((), target.dims(spec))) is None:
-            raise misfit((), target.dims(spec), "lines of text to fit the shape")
-        return {spec.name: tensors.convert(list(lines.values()), "BYTES").reshape(len(lines), *shape)}
-    rows, whole = [], tensors.DTYPES[spec.datatype].kind != "f"
-    for number, line in lines.items():
-        try:
-            rows.append(
-                target.row(spec, [int(x) if whole and x.lstrip("+-").isdigit() else float(x) for x in line.split()])
-            )
-        except InputError as error:
-            raise error.about(f"line {number}") from None
-        except ValueError:
-            raise FormatError(
-                f"line {number}: input {spec.name!r} takes numbers with spaces between them, got {line[:40]!r}. "
-                "Read tables with pandas."
-            ) from None
-    return {spec.name: rows}
-
-
-def _binary(path: Path, target: Target) -> Columns:
-    """Values in the input's datatype with no header: whole rows, or one row if an axis is open."""
-    spec, raw = target.one(), files.read_bytes(path)
-    dims = target.dims(spec)
-    if spec.datatype == "BYTES":
-        values = tensors.decode_bytes(raw)
+        shape = fit_row((), target.dims(spec))
+        if shape is None:
+            raise misfit((), target.dims(spec), "lines of text to fit the shape").about(f"input {spec.name!r}")
+        part.columns[spec.name] = tensors.convert(samples, "BYTES").reshape(len(samples), *shape)
     else:
-        unit = tensors.item_size(spec.datatype) * abs(math.prod(dims))
+        numbered = enumerate(lines, 1)
+        part.columns[spec.name] = [_numbers(line, number, spec, target) for number, line in numbered if line.strip()]
+    return part
+
+
+def text_lines(path: Path) -> list[str]:
+    lines = files.read_text(path).split("\n")
+    if not lines[-1]:  # the end of the last line begins no other
+        lines.pop()
+    return lines
+
+
+def _numbers(line: str, number: int, spec: TensorSpec, target: Target) -> np.ndarray:
+    try:
+        return target.row(spec, numbers.parse_line(line.strip(), spec.datatype))
+    except InputError as error:
+        raise error.about(f"input {spec.name!r}").about(f"line {number}") from None
+    except ValueError:
+        raise FormatError(
+            f"line {number}: input {spec.name!r} takes plain numbers, such as -1234.5, with spaces between them, "
+            f"got {line[:40]!r}. Read tables with pandas."
+        ) from None
+
+
+def read_binary(path: Path, target: Target) -> Part:
+    spec = target.one()
+    return Part({spec.name: raw_rows(files.read_bytes(path), spec, target)})
+
+
+def raw_rows(raw: bytes, spec: TensorSpec, target: Target) -> np.ndarray:
+    """Values in the tensor's datatype with no header: whole rows, or one row if an axis is open."""
+    if raw.startswith(np.lib.format.MAGIC_PREFIX):
+        raise FormatError('it is a NumPy file, whose header would be read as values. Pass format="npy".')
+    dims = target.dims(spec)
+    row_size = max(abs(math.prod(dims)), 1)
+    if spec.datatype != "BYTES":
+        unit = tensors.item_size(spec.datatype) * row_size
         if not raw or len(raw) % unit:
             raise FormatError(
                 f"{len(raw)} bytes are not a whole number of {spec.datatype} {list(dims)} samples of {unit} bytes."
             )
-        values = tensors.decode(raw, spec.datatype, [len(raw) // tensors.item_size(spec.datatype)])
-    if -1 in dims or values.size % math.prod(dims):
-        return {spec.name: target.row(spec, values)[None]}
-    return {spec.name: values.reshape(-1, *dims)}
+    values = raw_values(raw, spec.datatype)
+    if -1 in dims or 0 in dims or values.size % row_size:
+        return target.row(spec, values)[None]
+    return values.reshape(-1, *dims)
 
 
-def _records(path: Path, target: Target) -> Columns:
-    arrays, specs = records.read_records(path), target.signature.inputs
-    if not arrays or len(arrays) > len(specs) > 0:
-        raise InputError(f"it holds {len(arrays)} tensor(s), and the model takes {specs.names or 'at least one'}.")
-    named = specs or [TensorSpec(f"input_{target.place + index}", "FP32", ()) for index in range(len(arrays))]
-    return {spec.name: target.rows(spec, array) for spec, array in zip(named, arrays, strict=False)}
+def raw_values(raw: bytes, datatype: str) -> np.ndarray:
+    """The flat array that some bytes hold in Triton's wire format."""
+    if datatype == "BYTES":
+        return tensors.decode_bytes(raw)
+    return tensors.decode(raw, datatype, [len(raw) // tensors.item_size(datatype)])
 
 
-def _json(path: Path, target: Target) -> Columns:
-    """perf_analyzer's input data. MindSpore's record files are named .json too, and start with a type id."""
-    raw = files.read_bytes(path)
-    if int.from_bytes(raw[:4], "little") in records.TYPES:
-        return _records(path, target)
-    try:
-        content = json.loads(files.decode_text(raw, path))
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise FormatError(f"it is not valid JSON: {error}.") from None
-    entries = content.get("data") if isinstance(content, dict) else None
-    if not isinstance(entries, list) or not entries or not all(isinstance(entry, dict) for entry in entries):
-        raise FormatError(
-            'expected perf_analyzer\'s form, {"data": [{"INPUT": [values]}, ...]}, with one object for each sample.'
-        )
-    columns: dict[str, list[np.ndarray]] = {name: [] for name in entries[0]}
-    for index, entry in enumerate(entries):
-        try:
-            if entry.keys() != columns.keys():
-                raise InputError(f"it has the inputs {list(entry)}, where data[0] has {list(columns)}.")
-            for spec, value in target.signature.bind([entry]):
-                columns[spec.name].append(_json_tensor(target, spec, value))
-        except WorkbenchError as error:
-            raise error.about(f"data[{index}]") from None
-    return columns
-
-
-def _json_tensor(target: Target, spec: TensorSpec, value: Any) -> np.ndarray:
-    shape = value.get("shape") if isinstance(value, dict) else None
-    value = value.get("content", value) if isinstance(value, dict) else value
-    if isinstance(value, dict):
-        try:
-            raw = base64.b64decode(value["b64"], validate=True)
-        except (KeyError, ValueError, TypeError):
-            raise FormatError(f'input {spec.name!r} needs a list, "content", or valid Base64 in "b64".') from None
-        count = [len(raw) // tensors.item_size(spec.datatype)]
-        value = tensors.decode_bytes(raw) if spec.datatype == "BYTES" else tensors.decode(raw, spec.datatype, count)
-    return target.row(spec, value, shape)
-
-
-READERS: dict[str, Callable[[Path, Target], Columns]] = {
-    **{"npy": _numpy, "npz": _numpy, "txt": _text, "bin": _binary, "raw": _binary, "json": _json, "records": _records},
-}
+def read_records(path: Path, target: Target) -> Part:
+    """One tensor for each input, in order."""
+    arrays = records.read_records(path)
+    inputs = target.signature.inputs
+    if not arrays or len(arrays) > len(inputs) > 0:
+        raise InputError(f"it holds {len(arrays)} tensor(s), and the model takes {inputs.names or 'at least one'}.")
+    is_one_of_several = len(arrays) == 1 and (target.chosen is not None or len(target.paths) > 1)
+    specs = [target.one()] if is_one_of_several else target.by_place(arrays)
+    return Part({spec.name: target.rows(spec, array) for spec, array in zip(specs, arrays, strict=True)})

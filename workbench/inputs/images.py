@@ -2,108 +2,144 @@
 
 from __future__ import annotations
 
-import re
-import warnings
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from .. import files, tensors
-from ..config.layout import files_in
-from ..errors import FormatError, InputError
-from ..signature import Samples, TensorSpec, fit_row
-from .formats import Target
+from ..errors import InputError
+from ..signature import TensorSpec, fit_row
+from . import folders, pixels
+from .target import Part, Target, listed
 
-SUFFIXES = {".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm"}
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-
-
-def _natural(name: str) -> list[Any]:
-    return [int(part) if index % 2 else part.lower() for index, part in enumerate(re.split(r"([0-9]+)", name))]
+OPTIONS = ("mean", "std", "invert", "background")
+_COLOURS = {1: "grey", 3: "RGB", 4: "RGBA"}
+# Pillow knows these by name, but they hold data or drawings, or it needs another program to decode them.
+_NOT_PICTURES = {"BUFR", "EPS", "FITS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}
 
 
-def _layout(target: Target, spec: TensorSpec) -> tuple[int, int, int, str]:
-    """The channels, height and width of an input, and their order."""
+def suffixes() -> set[str]:
+    """The endings of all the image files that Pillow reads, with any plugin that has been registered."""
+    from PIL import Image
+
+    known = Image.registered_extensions()
+    readable = {*Image.OPEN, "MPO"} - _NOT_PICTURES  # the reader for JPEG opens MPO
+    return {suffix for suffix, format in known.items() if format in readable}
+
+
+@dataclass
+class Layout:
+    channels: int
+    height: int  # -1 keeps each image's own
+    width: int
+    order: str  # "HW", "CHW" or "HWC"
+
+    def arrange(self, image: np.ndarray) -> np.ndarray:
+        """An image of height by width by channels, in this order."""
+        if self.order == "HW":
+            return image[..., 0]
+        return image.transpose(2, 0, 1) if self.order == "CHW" else image
+
+
+def _layout(target: Target, spec: TensorSpec) -> Layout:
     dims = target.dims(spec)
-    dims = dims[1:] if len(dims) == 4 and dims[0] in (1, -1) else dims
+    if len(dims) == 4 and dims[0] in (1, -1):
+        dims = dims[1:]
     if len(dims) == 2:
-        return 1, dims[0], dims[1], "HW"
-    stated = {tensor["name"]: tensor.get("format") for tensor in target.signature.config.get("input", ())}.get(
-        spec.name
-    )
-    first, last = (len(dims) == 3 and dims[axis] in _MODES for axis in (0, -1))
-    if first and (stated == "FORMAT_NCHW" or not last):
-        return dims[0], dims[1], dims[2], "CHW"
-    if last and (stated == "FORMAT_NHWC" or not first):
-        return dims[2], dims[0], dims[1], "HWC"
+        return Layout(1, dims[0], dims[1], "HW")
+    if len(dims) == 3:
+        formats = {tensor["name"]: tensor.get("format") for tensor in target.signature.config.get("input", ())}
+        first, last = dims[0] in _COLOURS, dims[2] in _COLOURS
+        if first and (formats.get(spec.name) == "FORMAT_NCHW" or not last):
+            return Layout(dims[0], dims[1], dims[2], "CHW")
+        if last and (formats.get(spec.name) == "FORMAT_NHWC" or not first):
+            return Layout(dims[2], dims[0], dims[1], "HWC")
     raise InputError(
         f"input {spec.name!r} has the shape {list(spec.shape)}, which is not plainly an image's. It takes 1, 3 or 4 "
         "channels, first or last; `format` in the config says which."
     )
 
 
-def read(
-    path: Path, target: Target, mean: Any = 0, std: Any = 1, invert: bool = False, background: Any = None
-) -> Samples:
+def read(path: Path, target: Target, mean: Any = 0, std: Any = 1, invert: bool = False, background: Any = None) -> Part:
     """Float inputs get (pixel / 255 - mean) / std, integer inputs 0 to 255, and BYTES inputs the file as it is."""
+    found, unread = _find(path)
     spec = target.one()
-    found = files_in(path) if path.is_dir() else {path.name: path}
-    names = [n for n in sorted(found, key=_natural) if found[n].suffix.lower() in SUFFIXES and found[n].name[0] != "."]
-    names = names if path.is_dir() else [path.name]
-    if not names:
-        raise InputError(f"the folder holds no images ({', '.join(sorted(SUFFIXES))}).")
-    if spec.datatype == "BYTES":
-        rows = [target.row(spec, [files.read_bytes(found[name])]) for name in names]
-        note = "Image files are sent as they are."
+    if spec.datatype != "BYTES":
+        part = _decode(found, target, spec, mean, std, invert, background)
+    elif _is_scaled(mean, std) or invert or background is not None:
+        raise InputError(f"input {spec.name!r} takes image files as they are. Leave out {', '.join(OPTIONS)}.")
     else:
-        channels, height, width, order = _layout(target, spec)
-        floats = tensors.DTYPES[spec.datatype].kind == "f"
-        scaled = bool(np.any(np.asarray(mean) != 0) or np.any(np.asarray(std) != 1))
-        if (scaled and not floats) or {np.size(mean), np.size(std)} - {1, channels} or not np.all(std):
-            raise InputError(f"mean= and std= need a float input, and 1 or {channels} values each, with no std of 0.")
-        rows = []
-        for name in names:
-            pixels = _pixels(found[name], channels, height, width, background)
-            pixels = 255 - pixels if invert else pixels
-            pixels = (pixels / 255 - np.float32(mean)) / np.float32(std) if floats else np.rint(pixels)
-            pixels = {"HW": pixels[..., 0], "CHW": pixels.transpose(2, 0, 1), "HWC": pixels}[order]
-            rows.append(tensors.convert(pixels, spec.datatype).reshape(fit_row(pixels.shape, target.dims(spec)) or ()))
-        scale = "0 to 255" if not floats else f"(pixel / 255 - {mean}) / {std}" if scaled else "0 to 1"
-        size = f"resized to {width} x {height}" if min(height, width) > 0 else "at their own size"
-        colours = _MODES[channels].replace("L", "grey") + ", inverted" * invert
-        note = f"Images are {colours}, {size}, in {order} order, with values {scale}."
-    samples = Samples({spec.name: rows})
-    samples.note, samples.names = note, names
-    return samples
+        rows = [target.row(spec, [files.read_bytes(file)]) for file in found.values()]
+        part = Part({spec.name: rows}, names=list(found), treatment="Image files are sent as they are.")
+    part.notes += unread
+    return part
 
 
-def _pixels(file: Path, channels: int, height: int, width: int, background: Any) -> np.ndarray:
-    """Height by width by channels, as floats from 0 to 255."""
-    from PIL import Image, ImageOps
+def _find(path: Path) -> tuple[dict[str, Path], list[str]]:
+    """The image files in row order, and a note on any others."""
+    if not path.is_dir():
+        return {path.name: path}, []
+    entries = folders.entries(path)
+    endings = suffixes()
+    found = {}
+    for name in folders.in_natural_order(entries):
+        file = entries[name]
+        if file.suffix.lower() in endings and not file.name.startswith(".") and file.is_file():
+            found[name] = file
+    if not found:
+        raise InputError(
+            f"the folder holds no images, and no raw tensors under the names of the inputs. It has "
+            f"{listed(sorted(entries)) or 'no files'}. Pass other files in a list, with format= if they have no ending."
+        )
+    return found, folders.not_read(entries.keys() - found.keys())
 
+
+def _is_scaled(mean: Any, std: Any) -> bool:
+    return bool(np.any(np.asarray(mean) != 0) or np.any(np.asarray(std) != 1))
+
+
+def _scaling(mean: Any, std: Any, channels: int, floats: bool) -> tuple[np.ndarray, np.ndarray]:
+    wrong = InputError(f"mean= and std= need a float input, and 1 or {channels} numbers each, with no std of 0.")
     try:
-        with (
-            warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning),
-            Image.open(file) as opened,
-        ):
-            image: Any = ImageOps.exif_transpose(opened)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError, Image.DecompressionBombWarning) as error:
-        raise FormatError(f"{file} cannot be read as an image: {error}") from None
-    if image.mode == "F" or (image.mode == "I" and not 0 <= np.min(image) <= np.max(image) < 2**16):
-        raise FormatError(f"{file} holds 32-bit values with no fixed range. Scale them yourself, and pass the array.")
-    if image.mode.startswith("I"):  # 16 bits, which Pillow would clip to 8 instead of scaling
-        image = Image.fromarray(np.asarray(image, np.float32) / 257)
-    elif (
-        channels < 4 and image.has_transparency_data and np.min((image := image.convert("RGBA")).getchannel("A")) < 255
-    ):
-        if background is None:
-            raise InputError(
-                f'{file} has transparent pixels. Say what lies behind them: background="white" or "black".'
-            )
-        image = Image.alpha_composite(Image.new("RGBA", image.size, background), image)
-    image = image if image.mode == "F" and channels == 1 else image.convert(_MODES[channels])
-    image = image.resize(
-        (width if width > 0 else image.width, height if height > 0 else image.height), Image.Resampling.BILINEAR
-    )
-    return np.asarray(image, np.float32).reshape(image.height, image.width, channels)
+        offset, spread = np.asarray(mean, np.float32).ravel(), np.asarray(std, np.float32).ravel()
+    except (TypeError, ValueError):
+        raise wrong from None
+    if not {offset.size, spread.size} <= {1, channels} or not np.isfinite([*offset, *spread]).all() or not spread.all():
+        raise wrong
+    if not floats and _is_scaled(offset, spread):
+        raise wrong
+    return offset, spread
+
+
+def _decode(
+    found: dict[str, Path], target: Target, spec: TensorSpec, mean: Any, std: Any, invert: bool, background: Any
+) -> Part:
+    layout = _layout(target, spec)
+    dims = target.dims(spec)
+    floats = tensors.DTYPES[spec.datatype].kind == "f"
+    offset, spread = _scaling(mean, std, layout.channels, floats)
+    decoder = pixels.Decoder(layout.channels, layout.height, layout.width, background)
+    rows, names = [], []
+    for name, file in found.items():
+        for image in decoder.pages(file, name):
+            if invert:
+                image[..., :3] = 255 - image[..., :3]  # a fourth channel is opacity, not colour
+            image = (image / 255 - offset) / spread if floats else np.rint(image)
+            row = tensors.convert(layout.arrange(image), spec.datatype)
+            rows.append(row.reshape(fit_row(row.shape, dims) or (1, *row.shape)))
+            names.append(name)
+
+    colours = _COLOURS[layout.channels] + (", inverted" if invert else "")
+    if max(layout.height, layout.width) > 0:
+        width = layout.width if layout.width > 0 else "their own width"
+        height = layout.height if layout.height > 0 else "their own height"
+        size = f"resized to {width} x {height}"
+    else:
+        size = "at their own size"
+    scale = "0 to 1" if floats else "0 to 255"
+    if _is_scaled(offset, spread):
+        scale = f"(pixel / 255 - {mean}) / {std}"
+    treatment = f"Images are {colours}, {size}, in {layout.order} order, with values {scale}."
+    return Part({spec.name: rows}, decoder.notes(), names, treatment=treatment)

@@ -14,16 +14,29 @@ from ..errors import FormatError, InputError
 from ..files import StrPath
 
 TYPES = {
-    **{27: "BOOL", 29: "INT8", 30: "INT16", 31: "INT32", 32: "INT64", 34: "UINT8", 35: "UINT16", 36: "UINT32"},
-    **{37: "UINT64", 39: "FP16", 40: "FP32", 41: "FP64"},
+    27: "BOOL",
+    29: "INT8",
+    30: "INT16",
+    31: "INT32",
+    32: "INT64",
+    34: "UINT8",
+    35: "UINT16",
+    36: "UINT32",
+    37: "UINT64",
+    39: "FP16",
+    40: "FP32",
+    41: "FP64",
 }
 _IDS = {datatype: code for code, datatype in TYPES.items()}
 _MAX_RANK = 32
 
 
 def read_records(path: StrPath) -> list[np.ndarray]:
-    """The tensors of a record file. Every length is checked before it is used."""
-    data, arrays, at, field = memoryview(files.read_bytes(path)), list[np.ndarray](), 0, 0
+    """The tensors of the record file at `path`. Every length is checked before it is used."""
+    path = files.local_path(path)
+    data = memoryview(files.read_bytes(path))
+    arrays: list[np.ndarray] = []
+    at = field = 0
 
     def take(size: int, what: str) -> memoryview:
         nonlocal at, field
@@ -50,6 +63,8 @@ def read_records(path: StrPath) -> list[np.ndarray]:
 
 
 def write_records(path: StrPath, arrays: Iterable[Any], overwrite: bool = False) -> Path:
+    """Write `arrays`, one record each, to `path`, and return it. Only `overwrite=True` replaces another file."""
+    path = files.local_path(path)
     if isinstance(arrays, np.ndarray) or hasattr(arrays, "keys"):
         raise InputError(f"expected a list of arrays, one for each record, got one {type(arrays).__name__}.")
     with files.atomic(path, overwrite) as scratch, scratch.open("wb") as file:
@@ -59,4 +74,4 @@ def write_records(path: StrPath, arrays: Iterable[Any], overwrite: bool = False)
                 raise InputError(f"record {index}: a record file cannot hold {datatype} {list(array.shape)}.")
             file.write(struct.pack(f"<iQ{array.ndim}iQ", _IDS[datatype], array.ndim, *array.shape, array.nbytes))
             file.write(tensors.encode(array))
-    return Path(path)
+    return path
