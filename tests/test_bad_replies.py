@@ -13,9 +13,9 @@ from tritonclient.grpc.service_pb2 import ModelInferResponse
 
 import workbench as wb
 from workbench.transports.address import Address
-from workbench.transports.connection import JSON_LENGTH, Response
 from workbench.transports.grpc import Grpc
 from workbench.transports.http import Http
+from workbench.transports.http1 import JSON_LENGTH, Response
 
 TENSOR = {"data_type": "TYPE_FP32", "dims": [4]}
 CONFIG = {"name": "m", "input": [{"name": "x", **TENSOR}], "output": [{"name": "y", **TENSOR}]}

@@ -22,6 +22,7 @@ from .errors import (
     NotFoundError,
     UnavailableError,
     WorkbenchError,
+    WrongProtocol,
     unknown,
 )
 from .files import StrPath
@@ -29,7 +30,6 @@ from .model import Model
 from .server.process import Server, owner
 from .signature import check_size
 from .transports.address import Address
-from .transports.connection import WrongProtocol
 from .transports.http import Http
 from .transports.shared_memory import SharedMemory
 
@@ -307,6 +307,10 @@ def connect(
     url = getattr(url, "http_url", url)
     if not isinstance(url, str):
         raise InputError(f"expected a URL such as http://localhost:8000, got {type(url).__name__}.")
+    if channel_options:
+        from .transports.channel import check_channel_options
+
+        check_channel_options(dict(channel_options))
     options = {
         "timeout": timeout,
         "ca_file": ca_file,

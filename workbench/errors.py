@@ -74,6 +74,14 @@ class ConnectionLost(UnavailableError):
     """The connection was refused or cut, so the server itself gave no answer."""
 
 
+class NoHandshake(ConnectionLost):
+    """The port took the connection, but did not open HTTP/2."""
+
+
+class WrongProtocol(ConnectError):
+    """The port answers, but in another protocol."""
+
+
 class DeadlineError(WorkbenchError, TimeoutError):
     """No answer came in time."""
 
@@ -84,6 +92,14 @@ class ModelError(WorkbenchError):
     """The server or the model refused a request, failed on it, or failed to load."""
 
     kind = "refused"
+
+
+class ModelCrashed(ModelError):
+    """The model's process has died, so the request is not at fault."""
+
+
+class RegionError(ModelError):
+    """The server will not use a shared-memory region."""
 
 
 class Interrupted(KeyboardInterrupt):

@@ -10,7 +10,7 @@ from typing import Any
 from urllib.parse import quote, unquote, urlsplit
 
 from ..errors import InputError, nearest, positive
-from ..files import StrPath
+from ..files import StrPath, local_path
 
 PORTS = {"http": 80, "https": 443, "grpc": 8001, "grpcs": 443, "mindspore": 5500}
 
@@ -64,6 +64,9 @@ class Address:
             raise InputError(f"unknown scheme {scheme!r}. {nearest(scheme, PORTS)}")
         if bare and (options.get("ca_file") or options.get("cert_file")):
             scheme += "s"
+        for name in ("ca_file", "cert_file", "key_file"):
+            if options.get(name):
+                options[name] = local_path(options[name]).absolute()
         headers = dict(headers or {})
         if token:
             headers["Authorization"] = f"Bearer {token.strip()}"

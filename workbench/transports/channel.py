@@ -1,165 +1,123 @@
-"""A gRPC channel that carries plain bytes, reconnects, and raises the workbench's errors."""
+"""gRPC calls to one server, as plain bytes: their headers, their options and their errors."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-import re
-import time
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
-import grpc
-
-from .. import files
-from ..errors import ConnectError, ConnectionLost, DeadlineError, UnavailableError, WorkbenchError
+from ..errors import InputError, NoHandshake, WorkbenchError, WorkbenchWarning, WrongProtocol
+from ..tensors import MAX_BYTES, Buffer
+from . import loop, messages, refusals
 from .address import Address
-from .base import Flight
-from .connection import WrongProtocol
 from .http import Http
-from .kserve import refusal
+from .http1 import Response
+from .http2 import GrpcSession, Headers, Status
+from .pool import KeepAlive, Pool
+from .session import Request
+from .sockets import tls_context
 
-_LOST = re.compile(
-    r"failed to connect|socket closed|connection (reset|refused)|goaway|broken pipe|(recv|send)msg|stream removed"
-    r"|end of tcp stream|resolv|cancelling all calls|transport closed|connection closed",
-    re.IGNORECASE,
+_NUMBERS = (
+    "grpc.max_send_message_length",
+    "grpc.max_receive_message_length",
+    "grpc.keepalive_time_ms",
+    "grpc.keepalive_timeout_ms",
+    "grpc.keepalive_permit_without_calls",
 )
+_NAMES = ("grpc.ssl_target_name_override", "grpc.default_authority")
+
+
+def check_channel_options(options: dict[str, Any]) -> None:
+    """Refuse a bad value of an option that the workbench follows, and warn of the options that it does not."""
+    for name, value in options.items():
+        if name in _NUMBERS and not isinstance(value, int):
+            raise InputError(f"the channel option {name} takes a whole number, got {value!r}.")
+        if name in _NAMES and not (isinstance(value, str) and value.isascii() and value.isprintable()):
+            raise InputError(f"the channel option {name} takes a host's name, got {value!r}.")
+    others = [name for name in options if name not in _NUMBERS + _NAMES]
+    if others:
+        warnings.warn(
+            f"the channel options {others} apply only to client.tritonclient. "
+            "The workbench's own calls follow those for message sizes, keep-alive and name overrides.",
+            WorkbenchWarning,
+            stacklevel=3,
+        )
+
+
+def _size_limit(value: int) -> int:
+    return MAX_BYTES if value < 0 else value
+
+
+def _headers(address: Address, authority: str) -> Headers:
+    own = {name.lower(): value.strip() for name, value in address.headers.items()}
+    headers = {
+        ":method": "POST",
+        ":scheme": "https" if address.tls else "http",
+        ":authority": own.pop("host", authority),
+        "content-type": "application/grpc",
+        "te": "trailers",
+    }
+    if address.compression:
+        headers["grpc-encoding"] = headers["grpc-accept-encoding"] = address.compression
+    return [(name.encode(), value.encode()) for name, value in (headers | own).items()]
 
 
 class Channel:
     def __init__(self, address: Address) -> None:
         self.address = address
-        self._answered = False
-        self._methods: dict[str, Any] = {}
-        self._channel: Any = None
-        self._metadata = tuple((name.lower(), value) for name, value in address.headers.items()) or None
-        pems = (address.ca_file, address.key_file or address.cert_file, address.cert_file)
-        self._pems = [files.read_bytes(path) if path else None for path in pems]
+        options = dict(address.channel_options)
+        self._send_limit = _size_limit(options.get("grpc.max_send_message_length", -1))
+        receive_limit = _size_limit(options.get("grpc.max_receive_message_length", -1))
+        server_name = options.get("grpc.ssl_target_name_override", "")
+        headers = _headers(address, options.get("grpc.default_authority") or server_name or address.authority)
+        keep_alive = None
+        if options.get("grpc.keepalive_time_ms", 0) > 0:
+            interval, timeout = options["grpc.keepalive_time_ms"], options.get("grpc.keepalive_timeout_ms", 20_000)
+            keep_alive = KeepAlive(interval / 1000, timeout / 1000)
+        new_session = partial(GrpcSession, headers, receive_limit)
+        self._pool = Pool(address, new_session, tls_context(address, "h2"), server_name, keep_alive)
 
-    def method(self, path: str, streaming: bool = False) -> Any:
-        methods = self._methods
-        if path not in methods:
-            channel = self._channel = self._channel or self._open()
-            methods[path] = (channel.stream_stream if streaming else channel.unary_unary)(path, _registered_method=True)
-        return methods[path]
+    def request(self, path: str, parts: Sequence[Buffer], repeatable: bool = True) -> Request:
+        """A call of the method `path`, whose message is the parts joined."""
+        if self._send_limit < MAX_BYTES and (size := sum(map(len, parts))) > self._send_limit:
+            raise InputError(f"the request has {size} bytes, past grpc.max_send_message_length.")
+        return Request(messages.frame(parts, self.address.compression), repeatable, path)
 
-    def _open(self) -> Any:
-        address = self.address
-        options = {
-            "grpc.max_send_message_length": -1,
-            "grpc.max_receive_message_length": -1,
-            "grpc.use_local_subchannel_pool": 1,  # a new channel must not inherit another's reconnect delay
-            "grpc.enable_retries": 0,
-            "grpc.enable_channelz": 0,
-            "grpc.enable_http_proxy": 0,
-            # Large tensors in few frames, with no round trips to widen the window.
-            "grpc.http2.max_frame_size": 2**22,
-            "grpc.http2.lookahead_bytes": 2**24,
-            "grpc.http2.bdp_probe": 0,
-            **dict(address.channel_options),
-        }
-        compression = {"gzip": grpc.Compression.Gzip, "deflate": grpc.Compression.Deflate}.get(
-            address.compression or ""
-        )
-        target = f"dns:///{address.authority}"
-        if address.tls:
-            return grpc.secure_channel(
-                target, grpc.ssl_channel_credentials(*self._pems), list(options.items()), compression
-            )
-        return grpc.insecure_channel(target, list(options.items()), compression)
+    def flight(self, timeout: float) -> loop.Loop:
+        return loop.Loop(self._pool, self._accept, timeout)
 
-    def call(self, path: str, request: bytes, timeout: float, repeatable: bool = True) -> bytes:
-        deadline = time.monotonic() + timeout
+    def send(self, request: Request, timeout: float) -> Buffer:
         try:
-            try:
-                reply = self.method(path)(request, timeout, self._metadata)
-            except grpc.RpcError as error:
-                if not (repeatable and self._answered and self._lost(error)):
-                    raise
-                reply = self.method(path)(request, deadline - time.monotonic(), self._metadata)
-        except grpc.RpcError as error:
-            raise self.explain(error, timeout) from None
-        self._answered = True
+            reply: Buffer = loop.call(self.flight(timeout), request)
+        except NoHandshake as error:
+            raise self._diagnose(error) from None
         return reply
 
-    def stream(self, path: str, request: bytes, timeout: float) -> Iterator[bytes]:
-        replies = self.method(path, streaming=True)(iter([request]), timeout, self._metadata)
-        try:
-            yield from replies
-        except grpc.RpcError as error:
-            raise self.explain(error, timeout) from None
-        finally:
-            replies.cancel()
+    def stream(self, request: Request, timeout: float) -> Iterator[Buffer]:
+        yield from loop.replies(self.flight(timeout), request._replace(streams=True))
 
-    def _lost(self, error: Any) -> bool:
-        """Whether the connection is gone. The next call then opens a new one at once."""
-        lost = error.code() == grpc.StatusCode.UNAVAILABLE and bool(_LOST.search(error.details() or ""))
-        if lost:
-            self._channel, self._methods = None, {}  # calls in other threads keep the old one until they end
-        return lost
+    def _accept(self, reply: Any) -> Any:
+        if isinstance(reply, Status):
+            raise refusals.from_status(self.address, *reply)
+        if isinstance(reply, Response):
+            raise refusals.from_response(self.address, reply)
+        if isinstance(reply, WorkbenchError):
+            raise reply.about(self.address.url)
+        return reply
 
-    def explain(self, error: Any, timeout: float) -> WorkbenchError:
-        url, code, details = self.address.url, error.code().name, self.address.redact(error.details() or "")
-        if code == "DEADLINE_EXCEEDED":
-            return DeadlineError(f"{url} gave no answer within {timeout:g} s. If it needs longer, raise timeout=.")
-        if code in ("UNAUTHENTICATED", "PERMISSION_DENIED"):
-            return ConnectError(f"{url} denies access: {details}. Check token= or headers=.")
-        if code == "UNIMPLEMENTED" and "decoupled" not in details:
-            return ConnectError(f"{url} does not offer this call ({details or code}). Check the port and the scheme.")
-        if not self._lost(error):
-            if code == "CANCELLED" and self.address.scheme != "mindspore":
-                return UnavailableError(f"{url} cancelled the request ({details or 'no reason given'}).")
-            return refusal(
-                details or f"the server failed the request ({code}) and gave no reason", code == "UNAVAILABLE"
-            )
-        if re.search(r"ssl|tls|certificate|handshake fail|peer name", details, re.IGNORECASE):
-            return ConnectError(
-                f"TLS with {url} failed ({details}). Check ca_file=; if the port has no TLS, use grpc://."
-            )
-        if not self._answered and not re.search(r"refused|resolv", details, re.IGNORECASE):
-            if self._speaks_http():
-                return WrongProtocol(f"{url}: this port speaks HTTP, not gRPC. Use http://, or the server's gRPC port.")
-            details += "; a TLS port needs grpcs://, and may want a client certificate"
-        return ConnectionLost(f"{url}: {details}. Is the server running there?")
-
-    def _speaks_http(self) -> bool:
-        probe = Http(dataclasses.replace(self.address, scheme="https" if self.address.tls else "http", headers={}))
-        try:
-            return "live" in probe.ask("ServerLive", timeout=2)
-        except WorkbenchError:
-            return False
-        finally:
-            probe.close()
+    def _diagnose(self, error: NoHandshake) -> WorkbenchError:
+        """Find out whether a port that does not answer in gRPC is the server's HTTP port."""
+        scheme = "https" if self.address.tls else "http"
+        probe = Http(dataclasses.replace(self.address, scheme=scheme, headers={}))
+        with contextlib.closing(probe), contextlib.suppress(WorkbenchError):
+            if "live" in probe.ask("ServerLive", timeout=2):
+                return WrongProtocol(
+                    f"{self.address.url}: this port speaks HTTP, not gRPC. Use {scheme}://, or the server's gRPC port."
+                )
+        return NoHandshake(f"{error} Is the server running there? A TLS port needs grpcs://.")
 
     def close(self) -> None:
-        channel, self._channel, self._methods = self._channel, None, {}
-        if channel is not None:
-            channel.close()
-
-
-class ChannelFlight(Flight):
-    """Calls of one method, as gRPC futures. A prepared request starts with its bytes."""
-
-    def __init__(self, channel: Channel, path: str, timeout: float) -> None:
-        super().__init__()
-        self._channel, self._path, self._timeout = channel, path, timeout
-        self._futures: dict[Any, Any] = {}
-
-    def start(self, prepared: Any, token: Any) -> None:
-        future = self._channel.method(self._path).future(prepared[0], self._timeout, self._channel._metadata)
-        self.pending += 1
-        self._futures[future] = token
-        future.add_done_callback(self._land)
-
-    def _land(self, future: Any) -> None:
-        now = time.perf_counter()
-        try:
-            raw = future.result()
-        except grpc.RpcError as error:
-            raw = self._channel.explain(error, self._timeout)
-        except grpc.FutureCancelledError:
-            return
-        self._landed.put((self._futures.pop(future), now, raw))
-
-    def close(self) -> None:
-        for future in list(self._futures):
-            future.cancel()
+        self._pool.close()

@@ -14,8 +14,10 @@ from ..errors import FormatError
 from ..tensors import Buffer
 from .address import Address
 from .base import Call, Flight
-from .channel import Channel, ChannelFlight
-from .kserve import Head, KServe, Layout, refusal, request_fields
+from .channel import Channel
+from .kserve import Head, KServe, Layout, request_fields
+from .refusals import from_message
+from .session import Request
 
 _SERVICE = "/inference.GRPCInferenceService/"
 _INFER = _SERVICE + "ModelInfer"
@@ -30,9 +32,9 @@ def _typed(parameters: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _parse(message: Any, raw: bytes) -> Any:
+def _parse(message: Any, raw: Buffer) -> Any:
     try:
-        return message.FromString(raw)
+        return message.FromString(bytes(raw))
     except DecodeError:
         raise FormatError(f"the reply is not a valid {message.DESCRIPTOR.name}.") from None
 
@@ -58,7 +60,7 @@ class Grpc(KServe):
         if "parameters" in fields:
             fields["parameters"] = _typed(fields["parameters"])
         request = getattr(service_pb2, method + "Request")(**fields).SerializeToString()
-        raw = self._channel.call(_SERVICE + method, request, timeout or self.timeout)
+        raw = self._channel.send(self._channel.request(_SERVICE + method, [request]), timeout or self.timeout)
         message = _parse(getattr(service_pb2, method + "Response"), raw)
         answer = MessageToDict(message, preserving_proto_field_name=True)
         if method == "ModelConfig" and _has_unknown_fields(message):
@@ -73,24 +75,24 @@ class Grpc(KServe):
             model_name=call.model, model_version=call.version, **fields
         ).SerializeToString()
 
-    def frame(self, call: Call, header: bytes, payloads: list[Buffer]) -> tuple[bytes, bool]:
+    def frame(self, call: Call, header: bytes, payloads: list[Buffer]) -> Request:
         parts: list[Buffer] = [header]
         for payload in payloads:
             parts += _raw_input_tag(len(payload)), payload
-        return b"".join(parts), call.repeatable
+        return self._channel.request(_INFER, parts, call.repeatable)
 
-    def send(self, prepared: tuple[bytes, bool], timeout: float) -> bytes:
-        return self._channel.call(_INFER, prepared[0], timeout, prepared[1])
+    def send(self, prepared: Request, timeout: float) -> Buffer:
+        return self._channel.send(prepared, timeout)
 
-    def stream(self, prepared: tuple[bytes, bool], timeout: float) -> Iterator[bytes]:
-        for raw in self._channel.stream(_SERVICE + "ModelStreamInfer", prepared[0], timeout):
+    def stream(self, prepared: Request, timeout: float) -> Iterator[bytes]:
+        for raw in self._channel.stream(prepared._replace(path=_SERVICE + "ModelStreamInfer"), timeout):
             message = _parse(service_pb2.ModelStreamInferResponse, raw)
             if message.error_message:
-                raise refusal(self.address.redact(message.error_message))
+                raise from_message(self.address.redact(message.error_message))
             if message.infer_response.outputs:
                 yield message.infer_response.SerializeToString()
 
-    def unpack(self, raw: bytes) -> tuple[Head, Sequence[Buffer]]:
+    def unpack(self, raw: Buffer) -> tuple[Head, Sequence[Buffer]]:
         """Step over the message's top-level fields to set the tensors aside; protobuf parses the rest."""
         view, rest, buffers, at = memoryview(raw), b"", [], 0
         start = 0  # of the fields since the last tensor
@@ -117,7 +119,7 @@ class Grpc(KServe):
         return (_cached_head if len(rest) < 2048 else _cached_head.__wrapped__)(rest), buffers
 
     def flight(self, timeout: float) -> Flight:
-        return ChannelFlight(self._channel, _INFER, timeout)
+        return self._channel.flight(timeout)
 
     def close(self) -> None:
         self._channel.close()

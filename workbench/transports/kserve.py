@@ -3,28 +3,18 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from .. import tensors
-from ..errors import FormatError, ModelError, NotFoundError, UnavailableError, WorkbenchError
+from ..errors import FormatError
 from ..signature import Shape, check_size
 from ..tensors import Buffer
 from .address import Address
 from .base import Arrays, Call, Reply, Transport
 
 Layout = tuple[tuple[str, str, Shape, int], ...]  # each input's name, datatype, shape and byte size
-
-_HINTS = {
-    "Stub process": "The model's process has died; load the model again with client.load(name).",
-    "if polling is enabled": "Start the server with --model-control-mode=explicit.",
-    "failed to poll from model repository": "The cause is in the server's log; wb.lint finds most causes offline.",
-    "must specify the START flag": "The sequence may have sat idle for longer than max_sequence_idle_microseconds.",
-    "Unable to open shared memory": "Shared memory needs a server on this machine (in Docker: --ipc=host).",
-    "exceeds the maximum allowed": "For large requests and uploads, connect over gRPC.",
-}
 
 
 class Head(NamedTuple):
@@ -43,14 +33,6 @@ class Head(NamedTuple):
         if len({name for name, *_ in self.outputs}) < len(self.outputs):
             raise FormatError("the reply names one output twice.")
         return self
-
-
-def refusal(message: str, passing: bool = False) -> WorkbenchError:
-    """The error for a message from Triton itself."""
-    message = " ".join([message.strip().rstrip(".") + ".", *(hint for sign, hint in _HINTS.items() if sign in message)])
-    if re.match(r"Request for unknown model|requested model( version)? .*not available", message):
-        return NotFoundError(message)
-    return UnavailableError(message) if passing else ModelError(message)
 
 
 def request_fields(call: Call, layout: Layout) -> dict[str, Any]:

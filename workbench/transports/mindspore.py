@@ -12,9 +12,11 @@ from google.protobuf.message import DecodeError
 from .. import tensors
 from ..errors import FormatError, InputError
 from ..signature import Signature, check_size
+from ..tensors import Buffer
 from .address import Address
 from .base import Arrays, Call, Flight, Reply, Transport, refuse_extras
-from .channel import Channel, ChannelFlight
+from .channel import Channel
+from .session import Request
 
 SERVICE = "ms_serving.MSService"
 # A datatype's number on the wire is its place here, counted from 1.
@@ -52,9 +54,9 @@ def pack(arrays: Iterable[np.ndarray]) -> bytes:
     return message.SerializeToString()
 
 
-def unpack(raw: bytes) -> list[np.ndarray]:
+def unpack(raw: Buffer) -> list[np.ndarray]:
     try:
-        message = _Tensors.FromString(raw)
+        message = _Tensors.FromString(bytes(raw))
     except DecodeError:
         raise FormatError("the message is not a list of MSService tensors.") from None
     arrays = []
@@ -83,7 +85,7 @@ class MindSpore(Transport):
             return {"config": self.config}
         if method not in ("ServerLive", "ServerReady", "ModelReady", "ServerMetadata", "RepositoryIndex"):
             return super().ask(method)
-        self._channel.call(f"/{SERVICE}/Test", b"", timeout or self.timeout)
+        self._channel.send(self._channel.request(f"/{SERVICE}/Test", []), timeout or self.timeout)
         models = [{"name": self.config["name"], "state": "READY"}]
         return (
             {"name": "MindSpore Serving"}
@@ -91,7 +93,7 @@ class MindSpore(Transport):
             else {"live": True, "ready": True, "models": models}
         )
 
-    def prepare(self, call: Call, arrays: Arrays, datatypes: Mapping[str, str]) -> tuple[bytes, bool]:
+    def prepare(self, call: Call, arrays: Arrays, datatypes: Mapping[str, str]) -> Request:
         refuse_extras(call, self.url)
         if call.parameters != "{}":
             raise InputError("MSService has no request parameters, priorities or sequences.")
@@ -100,12 +102,12 @@ class MindSpore(Transport):
                 f"MSService's inputs are positional, so only the last of {list(datatypes)} can be left out."
             )
         check_size(sum(array.nbytes for array in arrays.values()))
-        return pack(arrays.values()), call.repeatable
+        return self._channel.request(f"/{SERVICE}/Predict", [pack(arrays.values())], call.repeatable)
 
-    def send(self, prepared: tuple[bytes, bool], timeout: float) -> bytes:
-        return self._channel.call(f"/{SERVICE}/Predict", prepared[0], timeout, prepared[1])
+    def send(self, prepared: Request, timeout: float) -> Buffer:
+        return self._channel.send(prepared, timeout)
 
-    def decode(self, raw: bytes) -> Reply:
+    def decode(self, raw: Buffer) -> Reply:
         arrays = unpack(raw)
         names = self._outputs or [f"output_{index}" for index in range(len(arrays))]
         if len(names) != len(arrays):
@@ -113,7 +115,7 @@ class MindSpore(Transport):
         return Reply(dict(zip(names, arrays, strict=True)))
 
     def flight(self, timeout: float) -> Flight:
-        return ChannelFlight(self._channel, f"/{SERVICE}/Predict", timeout)
+        return self._channel.flight(timeout)
 
     def close(self) -> None:
         self._channel.close()

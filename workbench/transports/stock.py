@@ -17,6 +17,9 @@ def stock_client(address: Address) -> Any:
     options: dict[str, Any]
     if address.scheme.startswith("grpc"):
         options = {"root_certificates": ca, "certificate_chain": cert, "private_key": key or cert}
+        if address.channel_options:  # they take the place of tritonclient's own, which lift the limit of 4 MB
+            unlimited = {"grpc.max_send_message_length": -1, "grpc.max_receive_message_length": -1}
+            options["channel_args"] = list((unlimited | dict(address.channel_options)).items())
     else:
         options = {"connection_timeout": address.timeout, "network_timeout": address.timeout}
         if address.tls:

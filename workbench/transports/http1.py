@@ -1,0 +1,137 @@
+"""HTTP/1.1 as a session: one request at a time, with httptools as the parser."""
+
+from __future__ import annotations
+
+from collections import deque
+
+import httptools
+import numpy as np
+
+from ..errors import FormatError, WrongProtocol
+from ..tensors import MAX_BYTES, Buffer
+from .session import Exchange, Outcome
+
+JSON_LENGTH = b"inference-header-content-length"
+_CHUNK = 2**16
+
+
+class Response:
+    """A reply as it arrives."""
+
+    def __init__(self) -> None:
+        self.status = 0
+        self.headers: dict[bytes, bytes] = {}
+        self.body: bytearray | memoryview = bytearray()
+        self.complete = False
+
+    @property
+    def json_length(self) -> int:
+        return int(self.headers.get(JSON_LENGTH, len(self.body)))
+
+
+class Http1Session:
+    """httptools calls the `on_` methods."""
+
+    def __init__(self) -> None:
+        self.usable, self.expected = True, 0
+        self.exchanges: tuple[Exchange, ...] = ()
+        self._unsent: deque[Buffer] = deque()
+        self._response, self._keep_alive = Response(), False
+        self._parser = httptools.HttpResponseParser(self)
+        self._scratch = np.empty(_CHUNK, np.uint8).data
+        self._received = 0
+
+    @property
+    def has_room(self) -> bool:
+        return self.usable and not self.exchanges
+
+    def begin(self, exchange: Exchange) -> bool:
+        self.exchanges, self._received = (exchange,), 0
+        self._unsent.extend(exchange.request.chunks)
+        return True
+
+    def cancel(self, exchange: Exchange) -> None:
+        self.exchanges, self.usable = (), False
+
+    def ping(self) -> None:
+        """HTTP/1.1 has no ping."""
+
+    def outgoing(self) -> Buffer:
+        return self._unsent.popleft() if self._unsent else b""
+
+    def buffer(self) -> memoryview:
+        if self.expected:
+            return memoryview(self._response.body)[-self.expected :]
+        return self._scratch
+
+    def received(self, count: int) -> list[Outcome]:
+        if not self.exchanges:
+            raise ConnectionResetError("an idle connection was closed")
+        exchange, response = self.exchanges[0], self._response
+        if not count:
+            self._closed_by_server()
+        elif self.expected:
+            self.expected -= count
+            response.complete = not self.expected
+        else:
+            exchange.answered = True
+            self._parse(self._scratch[:count])
+        if not response.complete:
+            return []
+        self.exchanges, self._response = (), Response()
+        self.usable = self._keep_alive and not self._unsent
+        return [(exchange, response, True)]
+
+    def _closed_by_server(self) -> None:
+        response = self._response
+        if self.expected:
+            raise ConnectionResetError(f"the connection was cut with {self.expected} bytes of the reply to come")
+        if not response.status or {b"content-length", b"transfer-encoding"} & response.headers.keys():
+            where = "in the reply" if self._received else "with no reply"
+            raise ConnectionResetError(f"the connection was cut {where}")
+        response.complete, self._keep_alive = True, False  # a body that ends with its connection
+
+    def _parse(self, data: memoryview) -> None:
+        response = self._response
+        self._received += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserCallbackError as error:
+            raise error.__context__ or error from None  # an interrupt that came while one of our callbacks ran
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
+            if data[3:4] == b"\x04" and self._received == len(data):  # HTTP/2 opens with a SETTINGS frame
+                raise WrongProtocol(
+                    "this port speaks gRPC, not HTTP. Use grpc://, or the server's HTTP port."
+                ) from None
+            raise FormatError(f"the reply is not HTTP ({error}). Check the port and the scheme.") from None
+        if not response.complete:
+            if self._received > (MAX_BYTES if response.status else 4 * _CHUNK):
+                raise FormatError("the reply is past the limit of 2 GiB, or its headers have no end.")
+            if response.status and b"content-length" in response.headers:
+                self._reserve(int(response.headers[b"content-length"]))
+
+    def _reserve(self, length: int) -> None:
+        """Read the rest straight into memory that the result can keep, aligned where the tensors start."""
+        if length > MAX_BYTES:
+            raise FormatError(f"the reply states {length} bytes, past the limit of 2 GiB.")
+        response = self._response
+        have, stated = len(response.body), response.headers.get(JSON_LENGTH, b"0")
+        skip = -int(stated) % 16 if stated.isdigit() else 0
+        body = np.empty(skip + length, np.uint8).data[skip:]
+        body[:have] = response.body
+        response.body, self.expected = body, length - have
+        self._parser = httptools.HttpResponseParser(self)  # the old one would wait for bytes that it never sees
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._response.headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        status = self._parser.get_status_code()
+        self._response.status = status if status >= 200 else 0  # 1xx only announces the reply
+        self._keep_alive = self._parser.should_keep_alive()
+
+    def on_body(self, body: bytes) -> None:
+        self._response.body += body  # type: ignore[operator]
+
+    def on_message_complete(self) -> None:
+        self._response.complete = self._response.status > 0
