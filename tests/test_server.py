@@ -92,6 +92,10 @@ def test_bad_arguments(repository, server, tmp_path):
         (repository, {"http_port": server.ports[0]}, "cannot listen"),
         (repository, {"executable": "no-such-triton"}, "no program"),
         (repository, {"arguments": ["--no-such-flag"]}, "did not start"),
+        (repository, {"arguments": "--log-verbose=1"}, r"arguments=\['--log-verbose=1'\]"),
+        (repository, {"htp_port": 8000}, "Did you mean 'http_port'"),
+        ("s3://bucket/models", {}, "s3:// URL"),
+        (repository, {"executable": "https://example.com/tritonserver"}, "https:// URL"),
     ]:
         with pytest.raises(wb.WorkbenchError, match=message):
             wb.serve(path, **options)
@@ -176,7 +180,7 @@ def test_offline_the_errors_say_what_to_fetch(tmp_path, monkeypatch):
     assert "onnx/model.onnx, put it at" in done.stderr
 
 
-def test_a_python_model_serves_where_workbench_cannot_be_imported(repo, tmp_path):
+def test_a_python_model_serves_where_workbench_cannot_be_imported(repo, tmp_path, monkeypatch):
     """An installed server, through executable=, whose Python has numpy and nothing else."""
     source = """
         import importlib.util
@@ -193,7 +197,9 @@ def test_a_python_model_serves_where_workbench_cannot_be_imported(repo, tmp_path
         f'#!/bin/sh\ncd /\nexec env -u PYTHONPATH {settings} {" ".join(command)} "$@"\n'
     )
     program.chmod(0o755)
-    with wb.serve(repo, executable=program, arguments=zoo.FAST) as server, wb.connect(server.http_url) as client:
+    monkeypatch.setenv("HOME", str(tmp_path))
+    server = wb.serve("~/models", executable="~/tritonserver", arguments=zoo.FAST)
+    with server, wb.connect(server.http_url) as client:
         assert client["plain"].infer(ROW)["y"].tolist() == [[2, 3, 4, 5]]
         assert "é" in server.log
         assert server.executable == program

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import copy
 import os
 import re
 import shutil
@@ -16,28 +17,42 @@ import time
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Never
 
-from ..config import layout
+from .. import forks
 from ..display import Shown, Table
 from ..errors import (
-    ConfigError,
     DeadlineError,
-    FileError,
+    InputError,
     ModelError,
     SetupError,
     WorkbenchError,
     WorkbenchWarning,
+    check_options,
     positive,
-    unknown,
 )
-from ..files import StrPath, os_errors
+from ..files import StrPath, local_path, os_errors
 from ..transports.address import Address
 from ..transports.http import Http
-from . import runtime
+from . import loadable, runtime
+
+if TYPE_CHECKING:
+    from ..config.model_config import Config
+
+
+class _StartLock:
+    """One server starts at a time. A forked child does not wait for a start that its parent is making."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        forks.watch(self)
+
+    def after_fork(self) -> None:
+        self.lock = threading.RLock()
+
 
 _running: list[Server] = []
-_starting = threading.RLock()
+_starting = _StartLock()
 _EXITED = "workbench: the server exited"
 
 
@@ -131,21 +146,31 @@ class Server(Shown):
             text = re.sub(r"version (\d+) is at UNAVAILABLE state: (Internal: )?", r"version \1: ", part[1])
         return re.sub(r"\n  (<frozen|\S*/workbench/).*", "", text).strip() or "the log gives no cause."
 
-    def require_source(self, name: str) -> None:
-        """Refuse to load a Python model that has no source file, on which this Triton would hang."""
-        folder = self.repository / name
-        config = (folder / "config.pbtxt").read_bytes() if (folder / "config.pbtxt").is_file() else b""
-        if re.search(rb'^\s*backend:\s*"python"', config, re.MULTILINE):
-            named = re.search(rb'^\s*default_model_filename:\s*"(.+?)"', config, re.MULTILINE)
-            for version in layout.versions_in(folder)[-1:]:
-                if not (file := folder / str(version) / (os.fsdecode(named[1]) if named else "model.py")).exists():
-                    raise ModelError(f"model {name!r} did not load: there is no {file}.")
+    def require_source(self, name: str, config: Config | None = None) -> None:
+        """Refuse to load the model `name` if a Python file of it is missing, on which this Triton would hang.
+
+        `config` is what will be loaded in place of its config file (default: nothing).
+        """
+        loadable.require_source(self.repository, name, None if config is None else copy.copy(config.proto))
 
     @property
     def running(self) -> bool:
-        return self._guard is not None and self._guard.poll() is None and _EXITED not in self.log
+        return self._guard_lives() and _EXITED not in self.log
+
+    def _guard_lives(self) -> bool:
+        if self._guard is None:
+            return False
+        if os.getpid() == self._owner:
+            return self._guard.poll() is None
+        # Only its parent can wait for a process. A guard removes the server's folder as it ends.
+        try:
+            os.kill(self._guard.pid, 0)
+        except OSError:
+            return False
+        return self._home.exists()
 
     def stop(self) -> None:
+        """End the server. In a forked child this does nothing: the server is its parent's."""
         if os.getpid() != self._owner:
             return
         if self in _running:
@@ -188,22 +213,13 @@ def _free_ports(wanted: Sequence[int | None]) -> list[int]:
         return ports
 
 
-def _choose(repository: Path, models: Sequence[str] | None) -> list[str]:
-    if not repository.is_dir():
-        raise FileError(f"there is no folder {repository}. Make a repository with wb.Repository(path).add(...).")
-    if layout.is_model(repository):
-        raise ConfigError(f"{repository} is one model's folder. Serve its parent, with models=[{repository.name!r}].")
-    present = [folder.name for folder in layout.models_in(repository)]
-    chosen = present if models is None else [models] if isinstance(models, str) else list(models)
-    for name in chosen:
-        if name not in present:
-            raise unknown("model", name, present)
-    for name in present:  # all of them, since an ensemble or a later load may start any
-        config = repository / name / "config.pbtxt"
-        ensemble = config.is_file() and re.search(rb'^\s*platform:\s*"ensemble"', config.read_bytes(), re.MULTILINE)
-        if not layout.PLAIN_NAME.fullmatch(name) and not ensemble:
-            raise ConfigError(f"Triton cannot start a model named {name!r}. Use ASCII letters, digits and _ . + -")
-    return chosen
+def _program(executable: StrPath) -> Path:
+    expanded = str(local_path(executable))
+    # A path drops "./", without which the name would be looked up on PATH.
+    found = shutil.which(Path(expanded).absolute() if os.sep in os.fspath(executable) else expanded)
+    if not found:
+        raise SetupError(f"there is no program {expanded!r}. Give its full path, or leave executable= out.")
+    return Path(found).absolute()
 
 
 def serve(
@@ -215,27 +231,30 @@ def serve(
     grpc_port: int | None = None,
     arguments: Sequence[str] = (),
     timeout: float = 300,
+    **misspelt: Never,
 ) -> Server:
-    """Start a real Triton on loopback, and return once its models are ready.
+    """Start a real Triton on loopback, on the folder `repository`, and return once its models are ready.
 
-    `models` are loaded (default: all), `executable` is an installed `tritonserver` to use in place of the
-    workbench's own, and `arguments` are added to its command line. Serving a repository again replaces its
-    earlier server on the same ports, unless that one is in a `with` block.
+    `models` are loaded (default: all). `executable` is an installed `tritonserver` (default: the workbench's own), and
+    `arguments` are added to its command line. `http_port` and `grpc_port` default to free ports. `timeout` is how many
+    seconds the start may take (default: 300). Serving a repository again replaces its earlier server on the same
+    ports, unless that one is in a `with` block.
     """
+    check_options(misspelt, ["models", "executable", "http_port", "grpc_port", "arguments", "timeout"])
     positive(timeout=timeout)
-    program = executable and shutil.which(executable)
-    if executable and not program:
-        raise SetupError(f"there is no program {str(executable)!r}. Give its full path, or leave executable= out.")
+    if isinstance(arguments, str):
+        raise InputError(f"arguments must be a list of texts, got one text. Write arguments={arguments.split()}.")
+    path = local_path(repository).resolve()
+    program = _program(executable) if executable else None
     if not program or sys.platform == "win32":
         runtime.check_platform()
-    path = Path(repository).expanduser().resolve()
-    with _starting, os_errors("serve", path):
-        chosen, wanted = _choose(path, models), [http_port, grpc_port]
+    with _starting.lock, os_errors("serve", path):
+        chosen, wanted = loadable.choose(path, models), [http_port, grpc_port]
         for earlier in [server for server in _running if server.repository == path and not server._held]:
             earlier.stop()
             with contextlib.suppress(SetupError):
                 wanted = [port or old for port, old in zip(wanted, _free_ports(earlier.ports), strict=True)]
-        server = Server(path, _free_ports(wanted), Path(program).absolute() if program else None)
+        server = Server(path, _free_ports(wanted), program)
         try:
             server._start(chosen, arguments, timeout)
         except BaseException:

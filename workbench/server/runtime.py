@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import csv
 import importlib.util
 import os
 import platform
@@ -16,9 +17,14 @@ from pathlib import Path
 from .. import files
 from ..errors import SetupError
 from ..runtimes import BACKENDS
+from . import cache
 
 PACKAGES = ("nvidia-pytriton==0.7.0", "numpy==1.26.4")
 _PYTHON = "{}.{}".format(*sys.version_info)
+_ROOT = "pytriton/tritonserver"
+_SERVER = f"{_ROOT}/bin/tritonserver"
+_STUB = f"{_ROOT}/backends/python/triton_python_backend_stub"
+_STUB_SOURCE = f"{_ROOT}/python_backend_stubs/{_PYTHON}/triton_python_backend_stub"
 _ELSEWHERE = "point the workbench at a server: set WORKBENCH_URL, or call wb.connect(url). wb.local needs no server."
 
 
@@ -54,21 +60,78 @@ def folder() -> Path:
 
 
 def install() -> Path:
-    """The runtime's folder. It appears whole or not at all, and one kernel installs while the others wait."""
+    """The runtime's folder, installed or mended if need be. One kernel does that while the others wait."""
     check_platform()
     target = folder()
-    if not target.exists():
-        with files.lock(target), files.os_errors("install the local Triton in", target):
-            if not target.exists():
-                _download(target)
+    if _fault(target):
+        with cache.writing(target, "install the local Triton"):
+            _mend(target)
     return target
 
 
+def _mend(target: Path) -> None:
+    if _lost_file(target):
+        _download(target)
+    if _fault(target):
+        _place_programs(target)
+    fault = _fault(target)
+    if fault:
+        raise SetupError(
+            f"the local Triton in {target} cannot be used: {fault}. "
+            "Set WORKBENCH_CACHE to a folder in which programs may run."
+        )
+
+
+def _size(file: str | Path) -> int | None:
+    try:
+        return os.stat(file).st_size  # noqa: PTH116  (pathlib is slow for a thousand files)
+    except OSError:
+        return None
+
+
+def _lost_file(target: Path) -> str | None:
+    """A file that pip installed and that is gone or cut short, if there is one."""
+    for package in PACKAGES:
+        record = f"{package.replace('-', '_').replace('==', '-')}.dist-info/RECORD"
+        if not _size(target / record):
+            return record
+        for row in csv.reader((target / record).read_text("utf-8", "replace").splitlines()):
+            if len(row) != 3:
+                return record
+            name, _, size = row
+            # Compiled files have no size on record, and the packages' scripts are not used.
+            if size and not name.startswith("..") and str(_size(f"{target}/{name}")) != size:
+                return name
+    return None
+
+
+def _fault(target: Path) -> str | None:
+    """What keeps the runtime from working, if anything does."""
+    lost = _lost_file(target)
+    if lost:
+        return f"{lost} is missing or damaged"
+    if _size(target / _STUB) != _size(target / _STUB_SOURCE):
+        return f"{_STUB} is missing or damaged"
+    for program in (_STUB, _SERVER):
+        if not os.access(target / program, os.X_OK):
+            return f"{program} may not be run"
+    return None
+
+
+def _place_programs(target: Path) -> None:
+    with files.atomic(target / _STUB, overwrite=True) as scratch:
+        shutil.copyfile(target / _STUB_SOURCE, scratch)
+    for program in (_STUB, _SERVER):
+        (target / program).chmod(0o755)
+
+
 def _download(target: Path) -> None:
+    """Install beside `target`, and put the result in its place once it is whole."""
     for stale in target.parent.glob(f"{target.name}.partial-*"):
         shutil.rmtree(stale, ignore_errors=True)
     stage = target.with_name(f"{target.name}.partial-{os.getpid()}")
-    print("Installing the local Triton, once (a 75 MB download)...", file=sys.stderr)
+    damage = f"The local Triton in {target} has lost {_lost_file(target)}. " if target.exists() else ""
+    print(f"{damage}Installing the local Triton, once (a 75 MB download)...", file=sys.stderr)
     try:
         python = sys.executable
         if importlib.util.find_spec("pip") is None:  # uv's environments have none
@@ -79,16 +142,15 @@ def _download(target: Path) -> None:
             [*command, "--target", stage / "site", *PACKAGES], capture_output=True, text=True, timeout=1500
         )
         if done.returncode:
+            reason = done.stderr.strip().rpartition("\n")[2]
             raise SetupError(
-                f"the local Triton did not download ({done.stderr.strip().splitlines()[-1]}). Offline? On a connected "
+                f"the local Triton did not download ({reason}). {damage}Offline? On a connected "
                 f"Linux machine with Python {_PYTHON}, run: pip download --no-deps {' '.join(PACKAGES)} -d wheels. "
                 "Copy that folder here, and set PIP_NO_INDEX=1 and PIP_FIND_LINKS to it."
             )
-        root = stage / "site/pytriton/tritonserver"
-        stub = root / "backends/python/triton_python_backend_stub"
-        shutil.copyfile(root / "python_backend_stubs" / _PYTHON / stub.name, stub)
-        for program in (stub, root / "bin/tritonserver"):
-            program.chmod(0o755)
+        _place_programs(stage / "site")
+        if os.path.lexists(target):
+            target.rename(stage / "damaged")
         (stage / "site").rename(target)
     except subprocess.SubprocessError as error:
         raise SetupError(f"the local Triton did not install: {error}") from None
@@ -100,15 +162,21 @@ def lay_out(home: Path) -> tuple[list[str], dict[str, str]]:
     """Make one server's Python environment and backends under `home`. Returns its command and its variables."""
     runtime = home / "runtime"
     runtime.symlink_to(install())  # a plain path, wherever the cache is
-    root = runtime / "pytriton/tritonserver"
+    root = runtime / _ROOT
 
     # Models see numpy 1.x first, and the notebook's packages behind it.
     venv.create(home / "python", symlinks=True)
     sites = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
     paths = [path for path in sys.path if path in sites or path in os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     paths = [str(Path(path).absolute()) for path in paths if path] + [str(Path(__file__).parents[2])]
-    lines = [str(runtime), f"import site; list(map(site.addsitedir, {paths!a}))"]
-    (home / f"python/lib/python{_PYTHON}/site-packages/workbench.pth").write_text("\n".join(lines))
+    lines = [
+        str(runtime),
+        f"import workbench_startup; workbench_startup.prepare({str(home / 'models')!a})",
+        f"import site; list(map(site.addsitedir, {paths!a}))",
+    ]
+    packages = home / f"python/lib/python{_PYTHON}/site-packages"
+    (packages / "workbench.pth").write_text("\n".join(lines))
+    shutil.copyfile(Path(__file__).with_name("startup.py"), packages / "workbench_startup.py")
 
     (home / "backends").mkdir()
     (home / "backends/python").symlink_to(root / "backends/python")
@@ -119,7 +187,7 @@ def lay_out(home: Path) -> tuple[list[str], dict[str, str]]:
             f"class TritonPythonModel(RuntimeModel):\n    backend = {name!r}\n"
         )
     command = [
-        str(root / "bin/tritonserver"),
+        str(runtime / _SERVER),
         f"--backend-directory={home / 'backends'}",
         f"--cache-directory={root / 'caches'}",
     ]

@@ -1,0 +1,75 @@
+"""What a repository must hold before the local Triton is asked to load it, since it hangs on some faults."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..config import layout
+from ..errors import ConfigError, FileError, ModelError, unknown
+
+
+def choose(repository: Path, models: Sequence[str] | None) -> list[str]:
+    """The models to load at the start: those named, or all."""
+    if not repository.is_dir():
+        raise FileError(f"there is no folder {repository}. Make a repository with wb.Repository(path).add(...).")
+    if layout.is_model(repository):
+        raise ConfigError(f"{repository} is one model's folder. Serve its parent, with models=[{repository.name!r}].")
+    present = [folder.name for folder in layout.models_in(repository)]
+    if isinstance(models, str):
+        models = [models]
+    chosen = present if models is None else list(models)
+    for name in chosen:
+        if name not in present:
+            raise unknown("model", name, present)
+    for name in present:  # all of them, since an ensemble or a later load may start any
+        if not layout.PLAIN_NAME.fullmatch(name) and not _is_ensemble(repository / name):
+            raise ConfigError(f"Triton cannot start a model named {name!r}. Use ASCII letters, digits and _ . + -")
+    return chosen
+
+
+def require_source(repository: Path, name: str, config: Any = None) -> None:
+    """Refuse a Python model that lacks the file of a version to be served, and an ensemble with such a step.
+
+    `config` is a ModelConfig message that is loaded in place of the model's file.
+    """
+    from ..config import fields, folder_rules
+
+    pending, seen = [name], set()
+    while pending:
+        model = pending.pop()
+        folder = repository / model
+        if model in seen or not folder.is_dir():
+            continue
+        seen.add(model)
+        proto = config if model == name and config is not None else _read(folder)
+        if proto is None:
+            continue
+        folder_rules.infer_backend(proto, folder)
+        pending += [step.model_name for step in proto.ensemble_scheduling.step]
+        if fields.backend(proto) != "python":
+            continue
+        for version in folder_rules.served_versions(proto, folder):
+            file = folder / str(version) / (proto.default_model_filename or "model.py")
+            if not file.exists():
+                raise ModelError(f"model {name!r} did not load: there is no {file}.")
+
+
+def _is_ensemble(folder: Path) -> bool:
+    proto = _read(folder)
+    return proto is not None and proto.platform == "ensemble"
+
+
+def _read(folder: Path) -> Any:
+    """A model's ModelConfig message: empty if it has no file, and None if Triton will refuse the file by itself."""
+    from google.protobuf import text_format
+    from tritonclient.grpc.model_config_pb2 import ModelConfig
+
+    file = folder / "config.pbtxt"
+    if not file.is_file():
+        return ModelConfig()
+    try:
+        return text_format.Parse(file.read_text("utf-8", "replace"), ModelConfig(), allow_unknown_field=True)
+    except (text_format.ParseError, ValueError, RecursionError, OSError):
+        return None
