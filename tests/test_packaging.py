@@ -1,6 +1,7 @@
 """The package as users get it."""
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -79,3 +80,20 @@ def test_the_gpu_server_publishes_on_loopback():
     assert all(port.startswith("${TRITON_BIND:-127.0.0.1}:") for port in service["ports"])
     for source in re.findall(r"^COPY (?!--)(.+) \S+$", (ROOT / "docker/Dockerfile").read_text(), re.MULTILINE):
         assert all((ROOT / name).exists() for name in source.split())
+
+
+def test_make_uses_inherited_variables_only_if_they_lead_to_programs(tmp_path):
+    def planned(**variables):
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(("MAKE", "MFLAGS"))}
+        return output("make", "--dry-run", "--always-make", "test", "lab", cwd=ROOT, env=inherited | variables)
+
+    conda = tmp_path / "mini conda/bin/conda"
+    conda.parent.mkdir(parents=True)
+    conda.touch(0o755)
+    for value in (conda, conda.parents[1]):
+        assert f'"{conda}" env create' in planned(CONDA=str(value))
+    assert str(tmp_path) not in planned(CONDA=str(tmp_path), PYTHON=str(tmp_path), ARGS=str(tmp_path))
+    assert f'"{sys.executable}" -m venv' in planned(CONDA="", PYTHON=sys.executable)
+    for value in (str(tmp_path), "3.12", "false"):
+        python = re.search(r'"(.+)" -m venv', planned(CONDA="", PYTHON=value))[1]
+        assert output(python, "-c", "print(1)") == "1\n"
