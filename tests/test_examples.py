@@ -1,8 +1,14 @@
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import onnxruntime
 import pytest
 
 import workbench as wb
+from workbench import files
+from workbench.examples import demo
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
@@ -38,11 +44,83 @@ def test_a_remote_server_that_lacks_examples_is_named_and_left_alone(server, htt
     assert not http.ready("lenet")
 
 
-def test_a_token_goes_only_to_its_own_server(monkeypatch):
-    monkeypatch.setenv("WORKBENCH_URL", "https://team.example")
+@pytest.mark.parametrize(
+    ("home", "url", "sent"),
+    [
+        ("https://team.example", "grpcs://team.example:8001", True),
+        ("https://team.example", "https://other.example", False),
+        ("https://team.example", "http://team.example", False),
+        ("https://team.example", "http://team.example:443", False),
+        ("https://team.example", "team.example:8000", False),
+        ("https://team.example", "team.example:443", False),
+        ("https://team.example", "grpc://team.example:8001", False),
+        ("https://team.example", "mindspore://team.example", False),
+        ("https://team.example", "http://127.0.0.1:8000", False),
+        ("http://team.example:8000/a", "HTTP://Team.Example:8000/a/", True),
+        ("http://team.example:8000/a", "http://team.example:8000/b", False),
+        ("http://team.example:8000", "http://team.example:8080", False),
+        ("team.example:8001", "grpc://team.example:8001", True),
+        ("https://localhost:8443", "localhost:8000", True),
+        ("", "https://team.example", True),
+        ("", "http://team.example", False),
+        ("", "team.example:8001", False),
+        ("", "http://127.0.0.1.example", False),
+        ("", "grpc://127.0.0.2", True),
+        ("", "http://[::1]:8000", True),
+    ],
+)
+def test_a_token_goes_in_clear_only_to_loopback_or_the_named_url(monkeypatch, capsys, home, url, sent):
+    monkeypatch.setenv("WORKBENCH_URL", home)
     monkeypatch.setenv("WORKBENCH_TOKEN", "secret")
-    assert wb.examples.credentials("grpcs://team.example:8001")["token"] == "secret"
-    assert not wb.examples.credentials("https://other.example")
+    assert wb.examples.credentials(url).get("token") == ("secret" if sent else None)
+    said = capsys.readouterr().err
+    assert ("WORKBENCH_TOKEN is not sent" in said) != sent
+    assert "secret" not in said
+
+
+def test_the_ca_file_goes_only_with_tls(server, monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("WORKBENCH_CA_FILE", "~/ca.pem")
+    for url in (server.http_url, server.http_url.removeprefix("http://")):
+        with wb.connect(url, **wb.examples.credentials(url)) as client:
+            assert client.live()
+    monkeypatch.setenv("WORKBENCH_URL", "team.example:8443")  # with a CA file, this means TLS
+    monkeypatch.setenv("WORKBENCH_TOKEN", "secret")
+    assert wb.examples.credentials("team.example:8443") == {"token": "secret", "ca_file": tmp_path / "ca.pem"}
+    assert wb.examples.credentials("http://team.example:8443") == {"token": None, "ca_file": None}
+
+
+def test_scratch_files_lie_beside_the_notebook_and_are_kept(tmp_path, monkeypatch):
+    script = "import workbench as wb; wb.examples.scratch(); wb.examples.scratch(); open('runs', 'a').write('x')"
+    for _ in range(2):
+        subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    assert (tmp_path / "workbench-scratch/runs").read_text() == "xx"
+    monkeypatch.chdir(tmp_path)
+    for name in ("a", "a", "b", ""):
+        wb.examples.scratch(name)
+        assert Path.cwd() == tmp_path / "workbench-scratch" / name
+
+
+def test_init_copies_nothing_that_a_notebook_wrote(tmp_path, monkeypatch):
+    for name in ("notebooks/a.ipynb", "notebooks/workbench-scratch/words.py", "data/digit.png"):
+        files.write(tmp_path / "checkout" / name, "")
+    monkeypatch.setattr(demo, "shipped", lambda part: tmp_path / "checkout" / part)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    written, _ = demo.init("~/mine")
+    assert written == [tmp_path / "mine/notebooks/a.ipynb", tmp_path / "mine/data/digit.png"]
+
+
+def test_paths_are_expanded_and_urls_and_misspelt_options_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for call in (wb.examples.build, demo.demo, demo.init):
+        with pytest.raises(wb.FileError, match="s3:// URL"):
+            call("s3://bucket/models")
+    assert not list(tmp_path.iterdir())
+    monkeypatch.setenv("WORKBENCH_MINILM", "~/minilm")
+    assert files.write("~/minilm/tokenizer.json", "{}") == wb.examples.minilm("tokenizer.json")
+    with pytest.raises(wb.InputError, match="Did you mean 'timeout'"):
+        wb.examples.connect(timout=3)
 
 
 def test_the_repository_for_the_gpu_server(tmp_path):

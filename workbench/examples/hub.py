@@ -1,0 +1,62 @@
+"""The files of MiniLM, from Hugging Face or from a folder of the user's."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from pathlib import Path
+
+from .. import files
+from ..errors import FileError, SetupError
+
+MINILM = "Xenova/all-MiniLM-L6-v2"
+_ANSWER_SECONDS = 5
+
+
+def minilm(name: str = "onnx/model.onnx") -> Path:
+    """A file of MiniLM, from `WORKBENCH_MINILM` if that folder is set, else from Hugging Face or its cache.
+
+    `name` is the file's path in the model's repository (default: the ONNX network).
+    """
+    folder = os.environ.get("WORKBENCH_MINILM")
+    if folder:
+        return _from_folder(folder, name)
+    try:
+        return _from_hub(name)
+    except Exception as error:  # the hub's errors come from several HTTP libraries
+        raise SetupError(
+            f"cannot download {name} of {MINILM} from Hugging Face ({type(error).__name__}). Offline? Fetch "
+            f"https://huggingface.co/{MINILM}/resolve/main/{name}, put it at FOLDER/{name}, "
+            "and set WORKBENCH_MINILM=FOLDER."
+        ) from None
+
+
+def _from_folder(folder: str, name: str) -> Path:
+    try:
+        file = files.local_path(folder) / name
+    except FileError as error:
+        raise SetupError(f"WORKBENCH_MINILM: {error}") from None
+    if not file.is_file():
+        raise SetupError(f"WORKBENCH_MINILM is set, but {file} is not there. Fetch {name} of {MINILM} into it.")
+    return file
+
+
+def _from_hub(name: str) -> Path:
+    with warnings.catch_warnings(action="ignore"):  # in a notebook, its progress bar asks for ipywidgets
+        from huggingface_hub import (
+            constants,
+            get_hf_file_metadata,
+            get_session,
+            hf_hub_download,
+            hf_hub_url,
+            try_to_load_from_cache,
+        )
+
+    cached = try_to_load_from_cache(MINILM, name)
+    if isinstance(cached, str):
+        return Path(cached)
+    # A download retries for minutes, so first ask twice without retries. A mirror may be slow to find a file, so only
+    # the front page has to answer at once, with any status.
+    get_session().head(constants.ENDPOINT, timeout=_ANSWER_SECONDS)
+    get_hf_file_metadata(hf_hub_url(MINILM, name), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    return Path(hf_hub_download(MINILM, name))

@@ -1,0 +1,37 @@
+"""The sample files that ship with the package."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import numpy as np
+
+from .. import files
+from ..errors import unknown
+
+_HERE = Path(__file__).parent
+
+
+def shipped(folder: str) -> Path:
+    """`data` or `notebooks`: inside an installed package, or at the top of a checkout."""
+    return _HERE / folder if (_HERE / folder).is_dir() else _HERE.parents[1] / folder
+
+
+def path(name: str) -> Path:
+    """A sample file, such as "lenet.onnx" or "sentences.txt"."""
+    file = shipped("data") / name
+    if not file.exists():
+        raise unknown("sample file", name, sorted(entry.name for entry in shipped("data").iterdir()))
+    return file
+
+
+def digits() -> tuple[np.ndarray, np.ndarray]:
+    """500 MNIST digits that LeNet was not trained on: float32 images [500, 1, 28, 28] from 0 to 1, and labels."""
+    with np.load(path("digits.npz")) as saved:
+        return saved["images"].astype(np.float32) / 255, saved["labels"].astype(np.int64)
+
+
+def sentences() -> tuple[list[str], list[str]]:
+    """Short sentences on a few topics, and the topic of each."""
+    texts, topics = (files.read_text(path(name)).splitlines() for name in ("sentences.txt", "topics.txt"))
+    return texts, topics
