@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import display, files, tensors
-from .display import Shown, Table, number, preview
-from .errors import FormatError, InputError, unknown
-from .files import StrPath
+from .. import display, tensors
+from ..display import Shown, Table, number, preview
+from ..errors import FormatError, InputError, unknown
+from ..files import StrPath
+from . import saving
+from .saving import is_ragged
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -32,8 +33,11 @@ class Result(Shown, Mapping[str, np.ndarray]):
         request_id: str = "",
         version: str = "",
         parameters: Mapping[str, Any] | None = None,
+        *,
+        datatypes: Mapping[str, str] | None = None,
     ) -> None:
         self._outputs, self.model, self.latency_ms = outputs, model, latency_ms
+        self._datatypes = datatypes or {}  # Triton's, by output name: float32 holds both FP32 and BF16
         self.request_id, self.version, self.parameters = request_id, version, dict(parameters or ())
 
     def __getitem__(self, name: str) -> np.ndarray:
@@ -78,50 +82,54 @@ class Result(Shown, Mapping[str, np.ndarray]):
         """An output in another numeric type. Floats may round; any other change of a value is an error."""
         array, datatype = self[name], tensors.datatype_of(datatype)
         try:
-            if _is_ragged(array):
+            if is_ragged(array):
                 return tensors.objects([tensors.convert(row, datatype) for row in array])
             return tensors.convert(array, datatype)
         except InputError as error:
             raise error.about(f"model {self.model!r}: output {name!r}") from None
 
     def labels(self, name: str | None = None) -> pd.DataFrame:
-        """The answer to `infer(..., top_k=)`: for each row and rank, the class's index, label and score."""
+        """The answer to `infer(..., top_k=)`: for each row and rank, the class's index, label and score.
+
+        Args:
+            name: The output. Default: the only one.
+        """
         import pandas as pd
 
-        text, records = self.text(name), []
+        text = np.atleast_1d(self.text(name))
+        records = []
         try:
             for (row, rank), entry in np.ndenumerate(text.reshape(-1, text.shape[-1])):
-                score, index, *label = entry.split(":", 2)
-                records.append((row, rank + 1, int(index), label[0] if label else None, float(score)))
-        except (ValueError, TypeError):
+                score, _, rest = entry.partition(":")
+                index, _, label = rest.partition(":")
+                # Triton splits its label file at line feeds, and keeps the rest of what Windows wrote.
+                label = label.removeprefix("\ufeff").rstrip("\r")
+                records.append((row, rank + 1, int(index), label or None, float(score)))
+        except (ValueError, AttributeError):
             raise InputError(f"model {self.model!r}: labels() reads the answer to infer(..., top_k=k).") from None
         return pd.DataFrame(records, columns=["row", "rank", "index", "label", "score"])
 
-    def save(self, path: StrPath, overwrite: bool = False) -> Path:
-        """Write the outputs to a `.npz` file or, under any other ending, as their raw bytes one after another.
+    @staticmethod
+    def check_path(path: StrPath) -> Path:
+        """`path` as `save` would use it, or the error for a name that it never takes. Nothing is written."""
+        return saving.check_path(path)
 
-        An archive holds no pickles: text is stored as `str`, and rows of several shapes as `name/0`, `name/1`, ...
+    def save(self, path: StrPath, overwrite: bool = False) -> Path:
+        """Write the outputs in the format that the file's ending names, and return its path.
+
+        A format that cannot hold the result is refused; `.npz` holds any. A partial result's row numbers are saved
+        as "rows".
+
+        Args:
+            path: A `.npz`, `.npy`, `.csv` or `.json` file; or `.bin`, `.raw` or no ending, for raw bytes.
+            overwrite: Whether to replace a file that has other content. Default: False.
         """
-        archive = Path(path).suffix.lower() == ".npz"
-        arrays: dict[str, np.ndarray] = {}
-        for name, array in self.items():
-            array = self.text(name) if archive and (array[0] if _is_ragged(array) else array).dtype == object else array
-            arrays |= (
-                {f"{name}/{index}": row for index, row in enumerate(array)} if _is_ragged(array) else {name: array}
-            )
-        with files.atomic(path, overwrite) as scratch, scratch.open("wb") as file:
-            if not archive:
-                file.writelines(map(tensors.encode, arrays.values()))
-                return Path(path)
-            with zipfile.ZipFile(file, "w") as members:  # np.savez cannot take an output named "file"
-                for name, array in arrays.items():
-                    if array.dtype == object and any(text.endswith("\0") for text in array.flat):
-                        raise InputError(
-                            f"output {name!r} has text that ends in NUL, which .npz drops. Save it as .bin."
-                        )
-                    with members.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.save(member, array.astype(str) if array.dtype == object else array)
-        return Path(path)
+        path = self.check_path(path)
+        try:
+            saving.save(saving.Content(self._outputs, self.rows, self._datatypes), path, overwrite)
+        except InputError as error:
+            raise error.about(f"model {self.model!r}, saving {path}") from None
+        return path
 
     def preview(self, values: int = 100) -> str:
         """The text repr, with this many values of each output."""
@@ -129,14 +137,11 @@ class Result(Shown, Mapping[str, np.ndarray]):
 
     def _view(self, values: int = 6) -> tuple[Any, ...]:
         def row(name: str, array: np.ndarray) -> tuple[str, ...]:
-            sample = array[0] if (ragged := _is_ragged(array)) else array
+            ragged = is_ragged(array)
+            sample = array[0] if ragged else array
             shape = f"[{len(array)}, rows of several shapes]" if ragged else str(list(array.shape))
             return name, tensors.datatype_of(sample.dtype), shape, preview(sample, values)
 
         partial = "" if self.rows is None else f", partial: {len(self.rows)} rows"
         table = Table(["output", "datatype", "shape", "first values"], [row(*item) for item in self.items()])
         return f"Result of {self.model} in {number(self.latency_ms)} ms{partial}", table
-
-
-def _is_ragged(array: np.ndarray) -> bool:
-    return array.dtype == object and array.size > 0 and isinstance(array.flat[0], np.ndarray)
