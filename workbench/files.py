@@ -40,9 +40,23 @@ def os_errors(action: str, path: StrPath) -> Iterator[None]:
         raise FileError(f"cannot {action} {path}: {error.strerror or error}.") from error
 
 
-def read_bytes(path: StrPath) -> bytes:
-    with os_errors("read", path):
-        return local_path(path).read_bytes()
+def read_bytes(path: StrPath, limit: int | None = None) -> bytes:
+    """A file's content. One of more than `limit` bytes is refused before it is read."""
+    with os_errors("read", path), local_path(path).open("rb") as file:
+        if limit is None:
+            return file.read()
+        size = os.fstat(file.fileno()).st_size
+        check_size(size, limit, path)
+        raw = file.read() if size else file.read(limit + 1)  # a pipe or a device states no size
+        check_size(len(raw), limit, path)
+        return raw
+
+
+def check_size(size: int, limit: int, source: StrPath) -> None:
+    if size > limit:
+        raise FormatError(
+            f"{source} is over {limit // 2**20} MiB, too large for a file of its kind. Is it the model itself?"
+        )
 
 
 def decode_text(raw: bytes, source: StrPath) -> str:
@@ -54,8 +68,13 @@ def decode_text(raw: bytes, source: StrPath) -> str:
         raise FormatError(f"{source}, line {line}: the file is not UTF-8 text. Save it as UTF-8.") from None
 
 
-def read_text(path: StrPath) -> str:
-    return decode_text(read_bytes(path), path)
+def read_text(path: StrPath, limit: int | None = None) -> str:
+    return decode_text(read_bytes(path, limit), path)
+
+
+def holds(path: Path, content: bytes) -> bool:
+    """Whether there is a file with just this content. One of another size is not read."""
+    return path.is_file() and path.stat().st_size == len(content) and read_bytes(path) == content
 
 
 def refuse_existing(path: StrPath, overwrite: bool) -> None:

@@ -11,6 +11,7 @@ import typer
 
 import workbench as wb
 
+from ..files import local_path
 from .common import Json, Overwrite, numbers, show
 
 
@@ -22,6 +23,7 @@ def demo(
     """Serve the examples, send digits and sentences, print accuracy and latencies, and write plots."""
     from ..examples import demo as job
 
+    out = local_path(out)
     found = job.demo(out, overwrite)
     lines = [
         f"LeNet's accuracy: {found['accuracy']:.1%} on {found['digits']} digits.",
@@ -35,8 +37,9 @@ def init(folder: Path, as_json: Json = False) -> None:
     """Lay out the notebooks and their data in FOLDER. Nothing is overwritten."""
     from ..examples import demo as job
 
+    folder = local_path(folder)
     written, kept = job.init(folder)
-    left = f", and left {len(kept)} that exist" * bool(kept)
+    left = f", and left {len(kept)} that exist" if kept else ""
     show(
         as_json,
         {"written": written, "kept": kept},
@@ -52,11 +55,10 @@ def serve(
     as_json: Json = False,
 ) -> None:
     """Run a local Triton on REPOSITORY until interrupted."""
+    folder = local_path(repository) if repository else wb.examples.repository()
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     with (
-        wb.serve(
-            repository or wb.examples.repository(), http_port=http_port, grpc_port=grpc_port, executable=executable
-        ) as server,
+        wb.serve(folder, http_port=http_port, grpc_port=grpc_port, executable=executable) as server,
         contextlib.suppress(KeyboardInterrupt),
     ):
         data = {"http_url": server.http_url, "grpc_url": server.grpc_url, "models": server.models}
@@ -86,7 +88,8 @@ def config(
     if gpus:
         options["gpus"] = gpus == "all" if gpus in ("all", "none") else numbers(gpus, "--gpus")
     if example:
-        options["example"] = tuple(rows[0] for rows in wb.read_inputs(example, wb.Config()).values())
+        batches = [local_path(file) for file in example]
+        options["example"] = tuple(rows[0] for rows in wb.read_inputs(batches, wb.Config()).values())
     described = model.name.lower().endswith("description.json")
     made = (wb.Config.from_description if described else wb.Config.from_model)(model, **options)
     if out:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import Any
 
 from ..errors import nearest
@@ -10,6 +11,41 @@ from .fields import backend, model_dims, tensors, type_name
 from .findings import Fault, Faults, warning
 
 _ACCELERATORS = {"gpu_execution_accelerator": ("tensorrt", "cuda"), "cpu_execution_accelerator": ("openvino",)}
+_PRECISIONS = ("FP32", "FP16", "BF16", "INT8")
+_TENSORRT_PARAMETERS = (
+    "int8_calibration_table_name",
+    "int8_use_native_calibration_table",
+    "max_workspace_size_bytes",
+    "precision_mode",
+    "trt_auxiliary_streams",
+    "trt_build_heuristics_enable",
+    "trt_builder_optimization_level",
+    "trt_context_memory_sharing_enable",
+    "trt_cuda_graph_enable",
+    "trt_detailed_build_log",
+    "trt_dla_core",
+    "trt_dla_enable",
+    "trt_dump_ep_context_model",
+    "trt_dump_subgraphs",
+    "trt_engine_cache_enable",
+    "trt_engine_cache_path",
+    "trt_engine_cache_prefix",
+    "trt_ep_context_embed_mode",
+    "trt_ep_context_file_path",
+    "trt_extra_plugin_lib_paths",
+    "trt_force_sequential_engine_build",
+    "trt_force_timing_cache",
+    "trt_layer_norm_fp32_fallback",
+    "trt_max_partition_iterations",
+    "trt_min_subgraph_size",
+    "trt_profile_max_shapes",
+    "trt_profile_min_shapes",
+    "trt_profile_opt_shapes",
+    "trt_sparsity_enable",
+    "trt_tactic_sources",
+    "trt_timing_cache_enable",
+    "trt_timing_cache_path",
+)
 
 
 def onnxruntime(c: Any) -> Faults:
@@ -25,12 +61,21 @@ def onnxruntime(c: Any) -> Faults:
             if entry.name not in valid:
                 yield Fault(at, f"Unknown accelerator {entry.name!r}.", nearest(entry.name, valid))
             elif entry.name == "tensorrt":
-                if (mode := entry.parameters.get("precision_mode", "FP32")) not in ("FP32", "FP16", "INT8"):
-                    yield Fault(at, f"Unknown precision_mode {mode!r}.", "Use FP32, FP16 or INT8.")
-                for key in entry.parameters:
-                    if not re.fullmatch(r"precision_mode|max_workspace_size_bytes|(trt|int8)_\w+", key):
-                        yield Fault(at, f"Unknown TensorRT parameter {key!r}.", "Remove it, or mend its name.")
+                yield from _tensorrt(at, entry.parameters)
     yield from _parameter(c, "execution_mode", "0", "1")
+    for name in ("intra_op_thread_count", "inter_op_thread_count"):
+        value = c.parameters[name].string_value if name in c.parameters else "0"
+        if not re.match(r"\s*[+-]?\d", value):
+            yield Fault(f"parameters[key={name}]", f"{name} is {value!r}.", "Use a whole number, or 0 for the default.")
+
+
+def _tensorrt(at: str, parameters: Mapping[str, str]) -> Faults:
+    mode = parameters.get("precision_mode", "FP32")
+    if mode not in _PRECISIONS:
+        yield Fault(at, f"Unknown precision_mode {mode!r}.", f"Use one of {', '.join(_PRECISIONS)}.")
+    for key in parameters:
+        if key not in _TENSORRT_PARAMETERS:
+            yield Fault(at, f"Unknown TensorRT parameter {key!r}.", nearest(key, _TENSORRT_PARAMETERS))
 
 
 def _parameter(c: Any, name: str, *valid: str) -> Faults:

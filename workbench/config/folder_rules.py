@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-import math
-import os
 from pathlib import Path
 from typing import Any
 
 from .. import runtimes
 from ..errors import FileError
-from ..tensors import datatype_of, item_size
-from . import fields, model_rules
-from .fields import FILES, type_name
+from . import fields, import_rules, model_rules, named_files
+from .fields import FILES
 from .findings import Fault, Faults, warning
-from .layout import versions_in
+from .layout import files_in, versions_in
 from .options import as_dict
 
 
 def served_versions(c: Any, folder: Path) -> list[int]:
-    present, policy = versions_in(folder), c.version_policy
+    """The versions in a model folder that Triton loads. The last one answers requests that name none."""
+    return selected(c.version_policy, versions_in(folder))
+
+
+def selected(policy: Any, present: list[int]) -> list[int]:
+    """Those of the `present` versions, in rising order, that a version policy selects."""
     if policy.HasField("specific"):
         return [version for version in present if version in policy.specific.versions]
+    if policy.HasField("all"):
+        return list(present)
     count = policy.latest.num_versions if policy.HasField("latest") else 1
-    return present if policy.HasField("all") else present[::-1][:count][::-1]
+    return present[max(len(present) - count, 0) :]
 
 
 def infer_backend(c: Any, folder: Path) -> None:
@@ -39,7 +43,8 @@ def completes(c: Any, folder: Path) -> bool | None:
     if fields.backend(c) != "python":
         return None
     sources = [folder / str(version) / (c.default_model_filename or "model.py") for version in versions_in(folder)]
-    return any(source.is_file() and b"auto_complete_config" in source.read_bytes() for source in sources)
+    readable = [file for file in sources if file.is_file() and file.stat().st_size <= import_rules.MAX_SOURCE_BYTES]
+    return any(b"auto_complete_config" in file.read_bytes() for file in readable)
 
 
 def faults(c: Any, folder: Path) -> Faults:
@@ -60,11 +65,14 @@ def faults(c: Any, folder: Path) -> Faults:
     elif absent := sorted(set(c.version_policy.specific.versions) - set(served)):
         yield warning("version_policy", f"The versions {absent} have no folder.", "Remove them from the list.")
     for version in served:
-        yield from _model_file(c, backend, folder / str(version))
-    yield from _named_files(c, folder)
+        yield from version_faults(c, folder / str(version))
+    yield from named_files.faults(c, folder)
+    yield from _environment(c, folder)
 
 
-def _model_file(c: Any, backend: str, folder: Path) -> Faults:
+def version_faults(c: Any, folder: Path) -> Faults:
+    """What is wrong with the files in one version folder."""
+    backend = fields.backend(c)
     usual = [name for name, owner in FILES.items() if owner == backend]
     if backend in runtimes.BACKENDS and c.platform != "torch_aoti" and not c.runtime.endswith(".py"):
         try:
@@ -79,34 +87,31 @@ def _model_file(c: Any, backend: str, folder: Path) -> Faults:
         if not any((folder / name).exists() for name in names):
             problem = f"{folder} holds no {' or '.join(names)}."
             yield Fault("default_model_filename", problem, "Add the file, or name it in default_model_filename.")
+        elif backend == "python":
+            yield from _python_imports(c, folder, names[0])
 
 
-def _named_files(c: Any, folder: Path) -> Faults:
-    def need(at: str, name: str, tensor: Any = None) -> Faults:
-        path = folder / name
-        if not Path(os.path.abspath(path)).is_relative_to(os.path.abspath(folder)):  # noqa: PTH100
-            yield Fault(at, f"{name!r} lies outside the model folder.", "Move it inside.")
-        elif not path.is_file():
-            yield Fault(at, f"The file {name!r} is not in the model folder.", "Add it, or mend the name.")
-        elif tensor and type_name(tensor) not in ("TYPE_STRING", "TYPE_INVALID"):
-            size = math.prod(tensor.dims) * item_size(datatype_of(type_name(tensor)))
-            if path.stat().st_size < size:
-                yield Fault(at, f"{name!r} has {path.stat().st_size} bytes.", f"The shape {tensor.dims} needs {size}.")
+def _python_imports(c: Any, folder: Path, main: str) -> Faults:
+    shipped = importable_beside(folder.parent) | files_in(folder)
+    if main in shipped:
+        yield from import_rules.faults(main, shipped, report_unknown="EXECUTION_ENV_PATH" not in c.parameters)
 
-    for index, output in enumerate(c.output):
-        if output.label_filename:
-            yield from need(f"output[{index}].label_filename", output.label_filename)
-    for index, sample in enumerate(c.model_warmup):
-        for key, given in sample.inputs.items():
-            if sample.batch_size and given.input_data_file:
-                yield from need(f"model_warmup[{index}].inputs[key={key}]", f"warmup/{given.input_data_file}", given)
-    for index, state in enumerate(c.sequence_batching.state):
-        for first in (first for first in state.initial_state if first.data_file):
-            yield from need(f"sequence_batching.state[{index}]", f"initial_state/{first.data_file}", first)
+
+def importable_beside(folder: Path) -> dict[str, Path]:
+    """The files of a model folder outside its versions. Triton lets a Python model import these too."""
+    found = {}
+    for path in folder.iterdir() if folder.is_dir() else ():
+        if path.is_file():
+            found[path.name] = path
+        elif path.is_dir() and path.name.isidentifier():
+            found |= {f"{path.name}/{name}": file for name, file in files_in(path).items()}
+    return found
+
+
+def _environment(c: Any, folder: Path) -> Faults:
     values = {key: value.string_value for key, value in c.parameters.items()}
-    if (key := "TRITON_BATCH_STRATEGY_PATH") in values:
-        yield from need(f"parameters[key={key}]", values[key])
-    if (key := "EXECUTION_ENV_PATH") in values:
+    key = "EXECUTION_ENV_PATH"
+    if key in values:
         path = Path(values[key].replace("$$TRITON_MODEL_DIRECTORY", str(folder)))
         if not (path.is_file() or (path / "bin/activate").exists()):
             severity = "error" if "$$" in values[key] else "warning"  # another path may exist on the server

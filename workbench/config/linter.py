@@ -12,8 +12,6 @@ from ..files import StrPath
 from . import fields, folder_rules, layout, repository_rules, source, text_rules
 from .findings import Fault, Finding, Findings, warning
 
-MAX_BYTES = 2**22
-
 
 class _Subject:
     """One configuration file and the faults found in it so far."""
@@ -35,9 +33,7 @@ class _Subject:
             self.faults += self.lines.repeated_keys()
 
     def _read(self) -> str:
-        if self.file.stat().st_size > MAX_BYTES:
-            raise FormatError(f"it is over {MAX_BYTES // 2**20} MiB, too large for a config. Is it the model itself?")
-        raw = files.read_bytes(self.file)
+        raw = files.read_bytes(self.file, layout.MAX_CONFIG_BYTES)
         if raw.startswith(codecs.BOM_UTF8):
             problem = "The file starts with a byte-order mark, which Triton refuses."
             self.faults.append(Fault(1, problem, "Save it as UTF-8 without BOM."))
@@ -86,22 +82,27 @@ def _repository(root: Path) -> list[_Subject]:
     ensembles = [subject for subject in parsed.values() if subject.proto.ensemble_scheduling.step]
     for subject in ensembles:
         subject.faults += repository_rules.ensemble_faults(subject.proto, models)
-    broken = None
-    while broken != (broken := {name for name, subject in subjects.items() if subject.broken}):  # faults spread upwards
+    broken: set[str] = set()
+    while True:  # a broken step breaks its ensembles, and those that hold them
         for subject in ensembles:
             subject.faults += repository_rules.step_faults(subject.proto, models, versions, broken)
+        now_broken = {name for name, subject in subjects.items() if subject.broken}
+        if now_broken == broken:
+            break
+        broken = now_broken
     return list(subjects.values())
 
 
 def lint(target: StrPath | Any) -> Findings:
     """Find what Triton would refuse, and what would do harm, in a repository, a model folder, a file or a `Config`.
 
+    `target` is a path on this machine, a `Repository` or a `Config`.
     A lone file or `Config` is judged on its text alone. No model code runs, and no server is needed.
     """
     if hasattr(target, "proto"):
         subjects = [_Subject(Path("config.pbtxt"), str(target))]
     else:
-        path = Path(target).expanduser()
+        path = files.local_path(target)
         with files.os_errors("read", path):
             if path.is_dir():
                 subjects = [_model(path)] if layout.is_model(path) else _repository(path)

@@ -14,8 +14,9 @@ from .. import display, files, runtimes
 from ..errors import ConfigError, WorkbenchError, unknown
 from ..files import StrPath
 from ..signature import Signature, Specs
-from . import differences, ensemble, generate, source, submarine
-from .options import apply, as_dict
+from . import differences, ensemble, generate, layout, source, submarine
+from . import labels as label_files
+from .options import apply, as_dict, check_names
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -41,7 +42,8 @@ class Config:
 
     @classmethod
     def parse(cls, text: str, origin: StrPath = "config") -> Config:
-        """From pbtxt."""
+        """From the pbtxt in `text`. Errors call it `origin` (default: "config")."""
+        files.check_size(len(text), layout.MAX_CONFIG_BYTES, origin)
         proto, faults = source.parse(text)
         if proto is None:
             raise ConfigError(f"{origin}, line {faults[0].at}: {faults[0].problem} {faults[0].fix}")
@@ -49,13 +51,13 @@ class Config:
 
     @classmethod
     def read(cls, path: StrPath) -> Config:
-        """From a pbtxt file or a model folder, with the label files beside it."""
-        path = Path(path).expanduser()
-        path = path / "config.pbtxt" if path.is_dir() else path
-        config = cls.parse(files.read_text(path), path)
-        for name in {output.label_filename for output in config.proto.output}:
-            if Path(name).name == name and (path.parent / name).is_file():
-                config.labels[name] = files.read_text(path.parent / name).removesuffix("\n").split("\n")
+        """From the pbtxt file or the model folder at `path`, with the label files that it names."""
+        path = _config_file(path)
+        config = cls.parse(files.read_text(path, layout.MAX_CONFIG_BYTES), path)
+        for output in config.proto.output:
+            name = output.label_filename
+            if name and layout.stays_inside(name) and (path.parent / name).is_file():
+                config.labels[name] = label_files.read(path.parent / name, output)
         return config
 
     @classmethod
@@ -75,9 +77,12 @@ class Config:
     ) -> Config:
         """From an ONNX, TorchScript or Paddle file, with dynamic batching if the model can batch.
 
-        TorchScript needs `example`, one batch of input; `dynamic_axes={"ids": [1]}` names axes that vary in size.
+        `path` is the file, or a folder with one. TorchScript needs `example`, one batch of input.
+        `dynamic_axes={"ids": [1]}` names axes that vary in size (default: none). `max_batch_size` is in rows
+        (default: 32 if the model can batch, else 0). Other options are those of `Config`.
         """
-        backend, file = runtimes.identify(path)
+        check_names(options, "example", "dynamic_axes")
+        backend, file = runtimes.identify(files.local_path(path))
         config = cls().replace(**generate.from_file(backend, file, example, dynamic_axes, max_batch_size))
         config._stem = file.stem
         return config._finish(options)
@@ -87,13 +92,20 @@ class Config:
         cls,
         name: str = "",
         *,
-        inputs: Tensors,
-        outputs: Tensors,
+        inputs: Tensors | None = None,
+        outputs: Tensors | None = None,
         backend: str = "python",
         max_batch_size: int = generate.DEFAULT_BATCH,
         **options: Any,
     ) -> Config:
-        """For any backend, from `{"x": ("FP32", [4])}`: dims leave out the batch axis, unless `max_batch_size` is 0."""
+        """For any `backend` (default: "python"), from `inputs` and `outputs` such as `{"x": ("FP32", [4])}`.
+
+        Both are required. Their dims leave out the batch axis, unless `max_batch_size` (in rows, default: 32) is 0.
+        `name` is the model's (default: none). Other options are those of `Config`.
+        """
+        check_names(options)
+        if inputs is None or outputs is None:
+            raise ConfigError('from_specs needs inputs= and outputs=, each such as {"x": ("FP32", [4])}.')
         config = cls().replace(
             name=name, backend=backend, max_batch_size=max_batch_size, inputs=inputs, outputs=outputs
         )
@@ -110,6 +122,7 @@ class Config:
     ) -> Config:
         """Write the `config.pbtxt` of one model version in Submarine's registry, a folder or an `s3://` URL.
 
+        `name` and `version` are the model's. Another config that is there stays, unless `overwrite` (default: False).
         Other keywords go to fsspec: `endpoint_url`, `key`, `secret`.
         """
         stored = submarine.Version(registry, name, version, storage)
@@ -132,6 +145,7 @@ class Config:
         Inputs that no step produces become the ensemble's inputs. Outputs that no step takes become its outputs,
         unless `outputs` names them.
         """
+        check_names(options, "wires")
         if not all(isinstance(step, Config) for step in steps):
             raise ConfigError(f"ensemble {name!r}: each step is a Config, such as repo['bert'] or model.config.")
         named = [step.replace(name=step.name or step._stem).proto for step in steps]
@@ -164,27 +178,33 @@ class Config:
         for name, lines in labels.items():
             if name not in outputs:
                 raise unknown("output", name, outputs)
-            lines = files.read_text(lines).splitlines() if isinstance(lines, str | Path) else [str(x) for x in lines]
-            if any("\n" in line for line in lines):
-                raise ConfigError(f"a label of {name!r} has a line break, which would shift the labels after it.")
             filename = "labels.txt" if len(outputs) == 1 else f"labels_{list(outputs).index(name)}.txt"
             outputs[name].label_filename = filename
-            self.labels[filename] = lines
+            self.labels[filename] = label_files.given(lines, outputs[name])
+        named = {output.label_filename for output in self.proto.output}
+        self.labels = {name: lines for name, lines in self.labels.items() if name in named}
 
     def files(self) -> dict[str, bytes]:
-        """What goes into a model folder, by file name."""
-        texts = {name: "".join(f"{line}\n" for line in lines) for name, lines in self.labels.items()}
-        return {name: text.encode() for name, text in (texts | {"config.pbtxt": str(self)}).items()}
+        """What goes into a model folder, by its path there."""
+        contents = {}
+        for name, lines in self.labels.items():
+            if not layout.stays_inside(name):
+                raise ConfigError(f"the label file {name!r} would lie outside the model folder. Name one inside it.")
+            contents[name] = label_files.encode(lines)
+        contents["config.pbtxt"] = str(self).encode()
+        return contents
 
     def write(self, path: StrPath, overwrite: bool = False) -> Path:
-        """Write the pbtxt, and any label files beside it. A folder gets a `config.pbtxt`."""
-        path = Path(path).expanduser()
-        path = path / "config.pbtxt" if path.is_dir() else path
+        """Write the pbtxt to `path`, and any label files beside it. A folder gets a `config.pbtxt`.
+
+        A file with other content is replaced only with `overwrite` (default: False). Returns the pbtxt's path.
+        """
+        path = _config_file(path)
         contents = self.files()
         text = contents.pop("config.pbtxt")
-        targets = {path.with_name(name): content for name, content in contents.items()} | {path: text}
+        targets = {path.parent / name: content for name, content in contents.items()} | {path: text}
         for target, content in targets.items():  # before any is written
-            if target.is_file() and files.read_bytes(target) != content:
+            if target.is_file() and not files.holds(target, content):
                 files.refuse_existing(target, overwrite)
         for target, content in targets.items():
             files.write(target, content, overwrite)
@@ -259,6 +279,12 @@ class Config:
 
     def _repr_html_(self) -> str:
         return display.html("config.pbtxt", str(self))
+
+
+def _config_file(path: StrPath) -> Path:
+    path = files.local_path(path)
+    with files.os_errors("read", path):
+        return path / "config.pbtxt" if path.is_dir() else path
 
 
 def _restore(text: str, labels: dict[str, list[str]]) -> Config:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from google.protobuf import json_format
@@ -27,10 +27,16 @@ def _plain(value: Any) -> Any:
     return [_plain(item) for item in value] if hasattr(value, "__iter__") and not isinstance(value, str) else value
 
 
+def check_names(given: Iterable[str], *own: str) -> None:
+    """Refuse a name that is no option, no field and none of the caller's `own` parameters."""
+    fields = ModelConfig.DESCRIPTOR.fields_by_name
+    for name in given:
+        if name not in OPTIONS and name not in fields and name not in ("labels", *own):
+            valid = dict.fromkeys([*own, *OPTIONS, "labels", *fields])
+            raise ConfigError(f"there is no option or field {name!r}. {nearest(name, valid)}")
+
+
 def set_field(proto: Any, name: str, value: Any) -> None:
-    if name not in ModelConfig.DESCRIPTOR.fields_by_name:
-        valid = [*OPTIONS, "labels", *ModelConfig.DESCRIPTOR.fields_by_name]
-        raise ConfigError(f"there is no option or field {name!r}. {nearest(name, dict.fromkeys(valid))}")
     value = _plain(value)
     proto.ClearField(name)
     try:
@@ -118,6 +124,7 @@ OPTIONS: dict[str, Callable[[Any, Any], None]] = {
 
 
 def apply(proto: Any, options: Mapping[str, Any]) -> None:
+    check_names(options)
     for name, value in options.items():
         if name not in OPTIONS:
             set_field(proto, name, value)

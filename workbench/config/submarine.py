@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import json
 import re
 from collections.abc import Iterator, Mapping
@@ -10,8 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from .. import files
-from ..errors import ConfigError, ExistsError, FileError, WorkbenchError, require, unknown
+from ..errors import ConfigError, ExistsError, FileError, WorkbenchError, check_options, require, unknown
 from ..files import StrPath
+from .layout import MAX_CONFIG_BYTES
+
+_USUAL_OPTIONS = ("overwrite", "endpoint_url", "key", "secret", "token", "anon", "profile", "use_ssl", "client_kwargs")
 
 
 def _load(raw: bytes, origin: StrPath) -> Any:
@@ -19,13 +23,25 @@ def _load(raw: bytes, origin: StrPath) -> Any:
         return json.loads(files.decode_text(raw, origin))
     except json.JSONDecodeError as error:
         raise ConfigError(f"{origin}, line {error.lineno}: not valid JSON ({error.msg}).") from None
+    except RecursionError:
+        raise ConfigError(f"{origin} is nested too deeply to be a model's description.") from None
+
+
+def _check_storage(storage: Mapping[str, Any], remote: bool) -> None:
+    """Each of fsspec's file systems has options of its own, so for a URL only a near miss is surely a mistake."""
+    suspects = list(storage)
+    if remote:
+        suspects = [name for name in storage if difflib.get_close_matches(name, _USUAL_OPTIONS, cutoff=0.8)]
+    check_options(suspects, _USUAL_OPTIONS)
 
 
 def fields(description: StrPath | Mapping[str, Any]) -> dict[str, Any]:
     """The config's fields. Submarine's `dims` are whole shapes, so the model does not batch."""
-    given = isinstance(description, Mapping)
-    origin = "the description" if given else str(description)
-    content = description if given else _load(files.read_bytes(origin), origin)
+    content: Any = description
+    origin = "the description"
+    if not isinstance(description, Mapping):
+        origin = str(files.local_path(description))
+        content = _load(files.read_bytes(origin, MAX_CONFIG_BYTES), origin)
 
     def get(holder: Any, key: str, path: str) -> Any:
         if not isinstance(holder, Mapping) or key not in holder:
@@ -57,11 +73,14 @@ class Version:
     """One model version, at `registry/<name>-<version>-<id>/<name>/<version>/`."""
 
     def __init__(self, registry: StrPath, name: str, version: int, storage: dict[str, Any]) -> None:
-        self._registry, self._version = str(registry), version
+        remote = isinstance(registry, str) and "://" in registry
+        _check_storage(storage, remote)
+        self._registry = str(registry if remote else files.local_path(registry))
+        self._version = version
         self._remote: Any = None
         with self._errors():
             root = self._registry
-            if "://" in root:
+            if remote:
                 self._remote, root = require("fsspec", "s3").url_to_fs(root, use_listings_cache=False, **storage)
             entries = self._list(root)
             if "registry" in entries:  # the bucket was named
@@ -87,13 +106,19 @@ class Version:
             raise FileError(f"cannot use the registry {self._registry}: {type(error).__name__}: {error}") from error
 
     def _list(self, folder: str) -> dict[str, str]:
-        paths = self._remote.ls(folder, detail=False) if self._remote else Path(folder).expanduser().iterdir()
+        paths = self._remote.ls(folder, detail=False) if self._remote else Path(folder).iterdir()
         return {Path(path).name: str(path).rstrip("/") for path in paths}
+
+    def _read(self, path: str) -> bytes:
+        if not self._remote:
+            return files.read_bytes(path, MAX_CONFIG_BYTES)
+        files.check_size(self._remote.size(path) or 0, MAX_CONFIG_BYTES, path)
+        return self._remote.cat_file(path)
 
     def description(self) -> Any:
         path = f"{self._folder}/{self._version}/description.json"
         with self._errors():
-            content = _load(self._remote.cat_file(path) if self._remote else files.read_bytes(path), path)
+            content = _load(self._read(path), path)
         if not isinstance(content, Mapping):
             raise ConfigError(f"{path} must hold a JSON object.")
         return content
@@ -104,6 +129,6 @@ class Version:
             files.write(path, text, overwrite)
             return
         with self._errors():
-            if not overwrite and self._remote.exists(path) and self._remote.cat_file(path) != text.encode():
+            if not overwrite and self._remote.exists(path) and self._read(path) != text.encode():
                 raise ExistsError(f"{path} exists already, with other content. Pass overwrite=True to replace it.")
             self._remote.pipe_file(path, text.encode())
