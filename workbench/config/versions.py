@@ -6,6 +6,7 @@ version fails to load, the whole model fails.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 from dataclasses import dataclass, field
@@ -17,12 +18,14 @@ from tritonclient.grpc.model_config_pb2 import ModelVersionPolicy
 
 from .. import runtimes
 from ..errors import ConfigError
+from ..runtimes.worker import Worker
 from ..tensors import DTYPES, datatype_of
 from . import fields, folder_rules, layout, payload
 from .folder_rules import selected
 from .options import as_dict
 
 ALL = ModelVersionPolicy(all={})
+_WARMUP_SECONDS = 60
 _NEEDED_TO_LOAD = ("input", "output", "max_batch_size", "model_warmup")
 
 
@@ -63,13 +66,19 @@ def _load_failure(backend: str, file: Path, config_json: str, files_state: objec
     """Load a model file and warm it up. `files_state` is part of the cache's key."""
     config = json.loads(config_json)
     inputs, outputs = ([tensor["name"] for tensor in config.get(side, ())] for side in ("input", "output"))
+    runtime = runtimes.runtime(backend)
     try:
-        predict = runtimes.runtime(backend).load(file, inputs, outputs, 1, None)
-        for sample in config.get("model_warmup", ()):
-            if sample.get("batch_size"):
-                predict({tensor["name"]: _zeros(tensor, sample, config) for tensor in config["input"]})
+        with contextlib.ExitStack() as stack:
+            if runtime.needs_own_process(file):
+                worker = stack.enter_context(contextlib.closing(Worker(backend, file, inputs, outputs, 1)))
+                predict = functools.partial(worker.run, timeout=_WARMUP_SECONDS)
+            else:
+                predict = runtime.load(file, inputs, outputs, 1, None)
+            for sample in config.get("model_warmup", ()):
+                if sample.get("batch_size"):
+                    predict({tensor["name"]: _zeros(tensor, sample, config) for tensor in config["input"]})
     except Exception as error:  # each framework has a tree of its own
-        return f"{str(error).strip():.300}" or type(error).__name__
+        return f"{runtimes.last_line(error)}."
     return ""
 
 
