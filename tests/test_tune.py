@@ -37,6 +37,7 @@ def test_it_finds_and_confirms_a_better_config(client, tmp_path, monkeypatch):
     assert found.plot().get_ylabel() == "p99 latency (ms)"
     assert not wb.lint(found.best.write(tmp_path / "config.pbtxt"))
     assert "optimization" not in str(found.best)
+    assert (found.best.name, found.best.version_policy) == ("sleep", client["sleep"].config.version_policy)
 
 
 def test_a_limit_that_nothing_meets(client, monkeypatch):
@@ -46,21 +47,34 @@ def test_a_limit_that_nothing_meets(client, monkeypatch):
     assert (found.met, found.best.max_batch_size) == (False, 2)
 
 
-def test_an_interrupt_puts_the_config_back(client):
+def test_an_interrupt_puts_the_config_back(client, monkeypatch):
     def once_changed():
         eventually(lambda: client["sleep"].config.max_batch_size == 16)
         interrupt()
 
+    monkeypatch.setattr(wb.Client, "server", None)
     with after(0, once_changed):
-        found = wb.tune(client["sleep"], [0.01], **SMALL)
+        found = wb.tune(client["sleep"], [0.01], **SMALL, allow_reload=True)
     assert (found.interrupted, found.best.max_batch_size) == (True, 2)
 
 
+def test_an_interrupt_removes_the_copy(client):
+    def once_copied():
+        eventually(lambda: len(list(client)) == 3)
+        interrupt()
+
+    with after(0, once_copied):
+        found = wb.tune(client["sleep"], [0.01], **SMALL)
+    assert (found.interrupted, list(client)) == (True, ["outer", "sleep"])
+
+
 def test_an_error_puts_back_even_a_config_that_is_not_the_files(client, monkeypatch):
+    monkeypatch.setattr(wb.Client, "server", None)
+    monkeypatch.setattr(tuning, "_PROBE", 0.05)
     client.load("sleep", client["sleep"].config.replace(max_batch_size=3))
     monkeypatch.setattr(tuning._Search, "decide", lambda self: 1 / 0)
     with pytest.raises(ZeroDivisionError):
-        wb.tune(client["sleep"], [0.01], **SMALL | {"max_batch_sizes": [16]})
+        wb.tune(client["sleep"], [0.01], **SMALL | {"max_batch_sizes": [16]}, allow_reload=True)
     assert client["sleep"].config.max_batch_size == 3
     client.load("sleep")
 
@@ -75,3 +89,19 @@ def test_what_it_will_not_tune(client, lab, monkeypatch):
     monkeypatch.setattr(wb.Client, "server", None)
     with pytest.raises(wb.InputError, match="allow_reload=True"):
         wb.tune(client["sleep"], p99_ms=50)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"p99ms": 50}, "Did you mean 'p99_ms'"),
+        ({"p99_ms": 50, "instance": [1]}, "Did you mean 'instances'"),
+        ({"p99_ms": 50, "batchsize": 1}, "Did you mean 'batch_size'"),
+        ({"p99_ms": 50, "instances": 2}, "instances is a list"),
+        ({"p99_ms": 50, "queue_delays_ms": [-1]}, "each of queue_delays_ms"),
+        ({}, "such as p99_ms=50"),
+    ],
+)
+def test_wrong_options_are_named(client, options, message):
+    with pytest.raises(wb.InputError, match=message):
+        wb.tune(client["sleep"], [0.01], **options)

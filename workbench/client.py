@@ -3,22 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import re
-import time
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import files
-from .config import layout
 from .display import Shown, Table
 from .errors import (
-    ConfigError,
     DeadlineError,
-    ExistsError,
     InputError,
-    ModelError,
     NotFoundError,
     UnavailableError,
     WorkbenchError,
@@ -26,9 +19,9 @@ from .errors import (
     unknown,
 )
 from .files import StrPath
+from .management.manager import LOAD_SECONDS, UNLOAD_SECONDS, Manager
 from .model import Model
 from .server.process import Server, owner
-from .signature import check_size
 from .transports.address import Address
 from .transports.http import Http
 from .transports.shared_memory import SharedMemory
@@ -38,7 +31,6 @@ if TYPE_CHECKING:
 
     from .config.model_config import Config
 
-_LOAD_SECONDS = 600
 STAGES = {"queue": "queue", "input": "compute_input", "compute": "compute_infer", "output": "compute_output"}
 
 
@@ -54,6 +46,10 @@ class Client(Shown):
     def server(self) -> Server | None:
         """The local server behind this client, if this process started it."""
         return owner(self.transport.address)
+
+    @property
+    def _manager(self) -> Manager:
+        return Manager(self.transport, self.server)
 
     def _look(self) -> WorkbenchError | None:
         """Note what the repr shows, without failing: the server may not be up yet."""
@@ -73,19 +69,8 @@ class Client(Shown):
             self.index(timeout)
 
     def index(self, timeout: float | None = None) -> list[dict[str, Any]]:
-        """What `models` shows, as plain dicts."""
-        index = self.transport.ask("RepositoryIndex", timeout).get("models", [])
-        listed = {entry["name"] for entry in index if entry.get("state") == "READY"}
-        with contextlib.suppress(WorkbenchError):  # only the statistics know of uploaded models
-            served = self.transport.ask("ModelStatistics", timeout).get("model_stats", ())
-            extra = [
-                {"name": s["name"], "version": s["version"], "state": "READY"}
-                for s in served
-                if s["name"] not in listed
-            ]
-            index = [entry for entry in index if entry["name"] not in {e["name"] for e in extra}] + extra
-        blank = {"name": "", "version": "", "state": "NOT LOADED", "reason": ""}
-        self._index = sorted((blank | entry for entry in index), key=lambda e: (e["name"], int(e["version"] or 0)))
+        """What `models` shows, as plain dicts. `timeout` is in seconds (default: the client's)."""
+        self._index = self._manager.index(timeout)
         return self._index
 
     def _health(self, method: str, **fields: Any) -> bool:
@@ -163,84 +148,44 @@ class Client(Shown):
     def _ipython_key_completions_(self) -> list[str]:
         return list(dict.fromkeys(entry["name"] for entry in self._index))
 
-    def load(self, name: str, config: Config | None = None, timeout: float = _LOAD_SECONDS) -> Model:
-        """Load or reload a model from the server's repository; with `config` in place of its file's, if given."""
-        parameters = dict(getattr(self.transport, "uploads", {}).get(name, {}))
-        if config is not None:
-            if not (config.input and config.output):
-                raise ConfigError(f"model {name!r}: the config must be whole. Use model.config.replace(...).")
-            parameters["config"] = json.dumps(config.replace(name=name).to_dict())
-            _overridden.add((self.server or self.url, name))
-        elif not parameters and (self.server or self.url, name) in _overridden:
-            # A plain load would keep the override. An unload drops it, but takes the model's ensembles down too.
-            ready = self.ready_models()
-            self.unload(name, timeout)
-            self._load(name, {}, timeout)
-            for other in sorted(ready - self.ready_models()):
-                self._load(other, self.transport.uploads.get(other, {}), timeout)
-            return self.model(name)
-        return self._load(name, parameters, timeout)
-
     def ready_models(self) -> set[str]:
+        """The names of the models that take requests."""
         return {entry["name"] for entry in self.index() if entry["state"] == "READY"}
 
-    def _load(self, name: str, parameters: dict[str, Any], timeout: float) -> Model:
-        server = self.server
-        since = len(server.log) if server else 0
-        if server and not parameters:
-            server.require_source(name)
-        try:
-            self.transport.ask(
-                "RepositoryModelLoad", timeout, model_name=name, **({"parameters": parameters} if parameters else {})
-            )
-        except (ModelError, NotFoundError, UnavailableError) as error:
-            if "poll from" in str(error):  # all that Triton tells a client of a missing folder or a bad config
-                if not parameters:
-                    self._require(name)
-                error.args = (server.cause(name, since) if server else str(error),)
-            raise error.about(f"model {name!r} did not load") from None
+    def load(self, name: str, config: Config | None = None, timeout: float = LOAD_SECONDS) -> Model:
+        """Load or reload a model, and return it. Refused behind a load balancer.
+
+        `name` is a model of the server's repository, or one that this client has uploaded.
+        `config` serves in place of the model's own until a plain `load` (default: the model's own).
+        `timeout` is how long the load may take, in seconds (default 600).
+        """
+        self._manager.load(name, config, timeout)
         self._relist()
         return self.model(name)
 
-    def _require(self, name: str) -> None:
-        if name not in (names := dict.fromkeys(entry["name"] for entry in self.index())):
-            raise unknown("model", name, names).about(self.url) from None
+    def unload(self, name: str, timeout: float = UNLOAD_SECONDS) -> None:
+        """Unload the model `name` and the ensembles that use it. Refused behind a load balancer.
 
-    def unload(self, name: str, timeout: float = _LOAD_SECONDS) -> None:
-        """Unload a model, and wait until it is gone."""
-        self._require(name)
-        self.transport.ask("RepositoryModelUnload", timeout, model_name=name)
-        _overridden.discard((self.server or self.url, name))
-        self.transport.uploads.pop(name, None)
-        deadline = time.monotonic() + timeout
-        while any(entry["name"] == name and entry["state"] in ("READY", "UNLOADING") for entry in self.index()):
-            if time.monotonic() > deadline:
-                raise DeadlineError(f"model {name!r} is still unloading after {timeout:g} s.")
-            time.sleep(0.02)
+        `timeout` is how long to wait for the model to finish its requests and go, in seconds (default 60).
+        """
+        self._manager.unload(name, timeout)
+        self._relist()
 
     def upload(
-        self, folder: StrPath, name: str | None = None, overwrite: bool = False, timeout: float = _LOAD_SECONDS
+        self, folder: StrPath, name: str | None = None, overwrite: bool = False, timeout: float = LOAD_SECONDS
     ) -> Model:
-        """Send a model folder to the server and load it. It stays until it is unloaded, or the server restarts.
+        """Send a model to the server and load it. It stays until it is unloaded, or the server restarts.
 
-        Replacing a model that is live on someone else's server needs `overwrite=True`.
+        `folder` holds its `config.pbtxt` and version folders, under 2 GiB in all.
+        `name` is its name on the server (default: the folder's).
+        `overwrite=True` replaces a model that is live on someone else's server (default: that is refused).
+        `timeout` is how long the load may take, in seconds (default 600).
         """
-        from .config.model_config import Config
-
-        folder = Path(folder).expanduser().resolve()
-        name = name or folder.name
-        if not layout.PLAIN_NAME.fullmatch(name):
-            raise ConfigError(f"a model's name is made of ASCII letters, digits and _ . + -, got {name!r}. Pass name=.")
-        config = Config.read(folder / "config.pbtxt").replace(name=name)
-        if not (overwrite or self.server or name in getattr(self.transport, "uploads", {})) and self.ready(name):
-            raise ExistsError(f"model {name!r} is live on {self.url}. Pass another name=, or overwrite=True.")
-        with files.os_errors("read", folder):
-            paths = {f"file:{key}": path for key, path in layout.files_in(folder).items() if key != "config.pbtxt"}
-            check_size(sum(path.stat().st_size for path in paths.values()))
-        parameters = {"config": json.dumps(config.to_dict()), **{key: files.read_bytes(p) for key, p in paths.items()}}
-        model = self._load(name, parameters, timeout)
-        self.transport.uploads[name] = parameters
-        return model
+        path = files.local_path(folder).resolve()
+        name = name or path.name
+        self._manager.upload(path, name, overwrite, timeout)
+        self._relist()
+        return self.model(name)
 
     @property
     def tritonclient(self) -> Any:
@@ -268,11 +213,11 @@ class Client(Shown):
         return Client, (self.transport,)
 
     def _view(self) -> tuple[Any, ...]:
-        rows = [(e["name"], e["version"], e["state"] + f" ({e['reason']})" * bool(e["reason"])) for e in self._index]
+        rows = []
+        for entry in self._index:
+            state = f"{entry['state']} ({entry['reason']})" if entry["reason"] else entry["state"]
+            rows.append((entry["name"], entry["version"], state))
         return f"Client of {self.url}", self._about, Table(["model", "version", "state"], rows)
-
-
-_overridden: set[tuple[Any, str]] = set()  # the servers and models that this process has given another config
 
 
 def counters(entry: Mapping[str, Any]) -> dict[str, int]:

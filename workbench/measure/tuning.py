@@ -3,128 +3,32 @@
 from __future__ import annotations
 
 import contextlib
-import math
+import inspect
 import time
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from ..config.model_config import Config
-from ..display import Progress, Shown, Table, number
-from ..errors import InputError, ModelError, WorkbenchError, WorkbenchWarning, positive
+from ..display import Progress, number
+from ..errors import InputError, ModelError, WorkbenchError, WorkbenchWarning, check_options, positive
 from ..model import Model
 from .benchmark import make_run
-from .comparison import Comparison, of_runs
+from .comparison import of_runs
 from .load import Load, Records, drive, warm_up
 from .run import Run
-from .trial import LiveModel
+from .trial import LiveModel, Subject
+from .tuned import Setting, Trial, Tuning
 from .workload import Workload
 
-if TYPE_CHECKING:
-    import pandas as pd
-
 _PROBE, _FINAL = 0.5, 2.0  # seconds of load for a step of the search, and for a run that decides
-
-
-class Setting(NamedTuple):
-    max_batch_size: int
-    queue_delay_ms: float | None  # None: no dynamic batching
-    instances: int
-
-
-class Trial(NamedTuple):
-    stage: str
-    setting: Setting
-    run: Run | None
-    within: bool
-    note: str = ""
-
-    @property
-    def score(self) -> float:
-        """The throughput if the limit is met; else below zero, and the higher the nearer it came."""
-        if self.run is None or self.run.errors:
-            return -math.inf
-        # A delay slows down a lone client, so it has to win by more than noise.
-        return (
-            self.run.throughput * (0.97 if self.setting.queue_delay_ms else 1)
-            if self.within
-            else -self.run.percentile(99)
-        )
-
-
-@dataclass(repr=False)
-class Tuning(Shown):
-    """`best` is ready to write. It is the starting config, unless fresh runs confirmed that another beats it."""
-
-    p99_ms: float
-    best: Config
-    trials: list[Trial] = field(default_factory=list)
-    winner: Trial | None = None
-    comparison: Comparison | None = None  # of the search's favourite with the starting config
-    improved: bool = False
-    interrupted: bool = False
-
-    @property
-    def met(self) -> bool:
-        """Whether `best` was seen to keep the latency limit."""
-        return self.winner is not None and self.winner.within
-
-    @property
-    def table(self) -> pd.DataFrame:
-        """One row for each config tried, at the concurrency that suited it best."""
-        import pandas as pd
-
-        def row(trial: Trial) -> dict[str, Any]:
-            figures = trial.run.summary() if trial.run else {}
-            shown = {
-                key: figures.get(key, math.nan) for key in ("concurrency", "throughput", "p50_ms", "p99_ms", "errors")
-            }
-            return {
-                "stage": trial.stage,
-                **trial.setting._asdict(),
-                **shown,
-                "within_limit": trial.within,
-                "note": trial.note,
-            }
-
-        return pd.DataFrame(map(row, self.trials))
-
-    def plot(self, ax: Any = None) -> Any:
-        from .. import plot
-
-        ran = [(trial, trial.run) for trial in self.trials if trial.run and len(trial.run.latencies)]
-        marks = {"start": next((i for i, (t, _) in enumerate(ran) if t.stage == "start"), None)}
-        marks["best"] = next((i for i, (t, _) in enumerate(ran) if t is self.winner), None)
-        return plot.trials(
-            [run.throughput for _, run in ran], [run.percentile(99) for _, run in ran], self.p99_ms, marks, ax=ax
-        )
-
-    def _view(self) -> tuple[Any, ...]:
-        if self.interrupted or not self.winner or not self.winner.run:
-            return (
-                "Tuning was interrupted",
-                f"best is the starting config; table has the {len(self.trials)} trial(s) so far.",
-            )
-        run, setting = self.winner.run, self.winner.setting
-        verdict = "No other config was confirmed to beat the starting one, so best is that."
-        if self.improved and self.comparison:
-            verdict = f"In fresh runs it gave {self.comparison.ratio:.2f} times the starting config's throughput."
-        if not self.met:
-            verdict = f"No config met the limit. {verdict}"
-        title = f"Best within a p99 of {self.p99_ms:g} ms" if self.met else f"Nothing keeps a p99 of {self.p99_ms:g} ms"
-        figures = f"{number(run.throughput)} rows/s at {run.concurrency} in flight; p99 {number(run.value('p99'))} ms."
-        return (
-            title,
-            Table(Setting._fields, [["-" if value is None else value for value in setting]]),
-            f"{figures} {verdict}",
-        )
+_REQUEST_OPTIONS = ("batch_size", "shapes", "pad", "timeout", "outputs", "parameters", "priority")
 
 
 class _Search:
-    def __init__(self, live: LiveModel, workload: Workload, tuning: Tuning, most: int, bar: Progress) -> None:
-        self.live, self.workload, self.tuning, self.most, self.bar = live, workload, tuning, most, bar
-        config = self.base = live.original.without_defaults()
+    def __init__(self, subject: Subject, workload: Workload, tuning: Tuning, most: int, bar: Progress) -> None:
+        self.subject, self.workload, self.tuning, self.most, self.bar = subject, workload, tuning, most, bar
+        config = self.base = tuning.best
         delay = (
             config.dynamic_batching.max_queue_delay_microseconds / 1000
             if config.proto.HasField("dynamic_batching")
@@ -156,11 +60,11 @@ class _Search:
             raise KeyboardInterrupt
         return run
 
-    def trial(self, stage: str, setting: Setting, concurrency: int, seconds: float = _PROBE) -> Trial:
+    def trial(self, stage: str, setting: Setting, concurrency: int, seconds: float) -> Trial:
         """Load a setting and find its best concurrency. By Little's law, latency past saturation grows with it."""
         limit, tried = self.tuning.p99_ms, dict[int, Trial]()
         try:
-            self.live.use(self.config(setting))
+            self.subject.use(self.config(setting))
         except ModelError as error:
             tried[0] = Trial(stage, setting, None, False, str(error)[:200])
         else:
@@ -218,10 +122,10 @@ class _Search:
                 max(setting.max_batch_size, 1) * setting.instances
                 > max(leader.setting.max_batch_size, 1) * leader.setting.instances
             )
-            trial = self.trial("search", setting, (leader.run.concurrency if leader.run else 1) * (1 + grown))
-            turns[name] += not (
-                name == "instances" and trial.score > 1.3 * abs(leader.score)
-            )  # keep going while it pays
+            concurrency = leader.run.concurrency if leader.run else 1
+            trial = self.trial("search", setting, 2 * concurrency if grown else concurrency, _PROBE)
+            if name != "instances" or trial.score <= 1.3 * abs(leader.score):  # add instances for as long as it pays
+                turns[name] += 1
 
     def decide(self) -> None:
         """The search's favourite owes some of its lead to luck, so longer, fresh runs choose and then confirm."""
@@ -233,20 +137,52 @@ class _Search:
             if trial is ranked[0] or trial.score > 0.88 * ranked[0].score
         ]
         tuning = self.tuning
-        tuning.winner = start = self.again("confirm", start)
+        winner = start = self.again("confirm", start)
         if finalists and start.run:
             favourite = self.again("confirm", max(finalists, key=lambda trial: trial.score))
             if favourite.run:
                 tuning.comparison = of_runs(start.run, favourite.run, "throughput", 0.02)
                 if favourite.within and (tuning.comparison.verdict == "faster" or not start.within):
-                    tuning.winner, tuning.best, tuning.improved = favourite, self.config(favourite.setting), True
+                    winner, tuning.best, tuning.improved = favourite, self.config(favourite.setting), True
+        tuning.winner = winner
+
+    def run(self, axes: dict[str, list[Any]], budget: float) -> None:
+        deadline = time.monotonic() + budget
+        first = self.trial("start", self.start, 8, _PROBE)
+        if first.run is None:
+            raise ModelError(f"its own config does not load again: {first.note}")
+        if not len(first.run.latencies):
+            raise ModelError(f"every request fails, so there is nothing to tune: {first.note}")
+        self.climb(axes, deadline)
+        self.decide()
+
+
+def _batch_sizes(wanted: Sequence[int] | None, live_size: int, least: int) -> list[int]:
+    candidates = wanted or {live_size, *(2**power for power in range(9))}
+    sizes = sorted(size for size in candidates if size >= least)
+    if not sizes:
+        raise InputError(f"max_batch_sizes needs a size of {least} or more, for the requests and the ensembles.")
+    return sizes
+
+
+def _numbers(name: str, values: Iterable[Any] | None, whole: bool) -> list[Any]:
+    """The values to try for one setting, checked and in order."""
+    if values is None:
+        return []
+    if isinstance(values, str) or not isinstance(values, Iterable):
+        raise InputError(f"{name} is a list of the values to try, such as [1, 2], got {values!r}.")
+    numbers = list(values)
+    for value in numbers:
+        if whole or value != 0:  # a delay may be 0
+            positive(whole, **{f"each of {name}": 0 if value is None else value})
+    return sorted(numbers)
 
 
 def tune(
     model: Model,
     data: Any = None,
     *,
-    p99_ms: float,
+    p99_ms: float | None = None,
     allow_reload: bool = False,
     max_batch_sizes: Sequence[int] | None = None,
     queue_delays_ms: Sequence[float] | None = None,
@@ -256,39 +192,54 @@ def tune(
     progress: bool | None = None,
     **options: Any,
 ) -> Tuning:
-    """Search the live model's settings for `budget` seconds, confirm the winner, and put the live config back.
+    """Find the config that gives the most throughput within a latency limit, and leave the server as it was.
 
-    On a server that this process did not start, it needs `allow_reload=True`. Other options are `bench`'s, for the
-    requests. An interrupt returns the trials so far.
+    It tunes a private copy of the live version if this process started the server or this client uploaded the model.
+    An interrupt returns the trials so far.
+
+    `model` is a model on a Triton server.
+    `data` is what `map` takes (default: made-up input).
+    `p99_ms` is the limit on the 99th percentile of latency, in milliseconds. It must be given.
+    `allow_reload=True` lets it reload the live model where no copy can be had (default: that is refused).
+    `max_batch_sizes` are the batch limits to try, in rows (default: the live one, and powers of two up to 256).
+    `queue_delays_ms` are the batcher's delays to try, in milliseconds (default: 0, and 2% and 10% of `p99_ms`).
+    `instances` are the instance counts to try (default: 1, 2, 4 and 8).
+    `max_concurrency` is the most requests to keep in flight (default 256).
+    `budget` is how long to search, in seconds (default 40). Confirming the winner takes some more.
+    `progress` shows or hides the progress bar (default: shown in a notebook or a terminal).
+    `batch_size`, `shapes`, `pad`, `timeout`, `outputs`, `parameters` and `priority` shape the requests, as in `bench`.
     """
+    if not isinstance(model, Model):
+        raise InputError(f"expected a Model, such as client['lenet'], got {type(model).__name__}.")
     try:
-        positive(p99_ms=p99_ms or 0, budget=budget)
-        for count in (max_concurrency, *instances, *(max_batch_sizes or ())):
-            positive(whole=True, **{"each batch size, instance count and concurrency": count})
-        live = LiveModel(model, allow_reload)
-        workload = Workload(model, data, **options)
-        axes: dict[str, list[Any]] = {"instances": sorted(instances)}
-        if limit := model.signature.max_batch_size:
-            least = max(live.smallest_batch(), workload.size)
-            sizes = sorted(
-                size for size in max_batch_sizes or {limit, *(2**power for power in range(9))} if size >= least
-            )
-            if not sizes:
-                raise InputError(
-                    f"max_batch_sizes needs a size of {least} or more, for the requests and the ensembles."
-                )
-            delays = sorted(queue_delays_ms or [0, round(p99_ms / 50, 1), round(p99_ms / 10, 1)])
-            axes = {"max_batch_size": sizes, **axes, "queue_delay_ms": delays}
-        tuning = Tuning(p99_ms, live.original.without_defaults())
-        with live, Progress(f"tune {model.name}", None, "configs", progress) as bar:
-            search, deadline = _Search(live, workload, tuning, max_concurrency, bar), time.monotonic() + budget
-            try:
-                if (first := search.trial("start", search.start, 8)).run and not len(first.run.latencies):
-                    raise ModelError(f"every request fails, so there is nothing to tune: {first.note}")
-                search.climb(axes, deadline)
-                search.decide()
-            except KeyboardInterrupt:
-                tuning.interrupted, tuning.winner = True, None
+        named = [name for name in inspect.signature(tune).parameters if name != "options"]
+        check_options(options, [*named, *_REQUEST_OPTIONS])
+        if p99_ms is None:
+            raise InputError("give the latency limit in milliseconds, such as p99_ms=50.")
+        positive(p99_ms=p99_ms, budget=budget or 0)
+        positive(whole=True, max_concurrency=max_concurrency or 0)
+        sizes = _numbers("max_batch_sizes", max_batch_sizes, whole=True)
+        delays = _numbers("queue_delays_ms", queue_delays_ms, whole=False)
+        counts = _numbers("instances", instances, whole=True)
+
+        live = LiveModel(model)
+        tuning = Tuning(p99_ms, live.config.without_defaults())
+        with (
+            contextlib.suppress(KeyboardInterrupt),
+            live.subject(allow_reload) as subject,
+            Progress(f"tune {model.name}", None, "configs", progress) as bar,
+        ):
+            workload = Workload(subject.model, data, **options)
+            axes = {"instances": counts}
+            if live.config.max_batch_size:
+                least = max(live.smallest_batch(), workload.size)
+                axes = {
+                    "max_batch_size": _batch_sizes(sizes, live.config.max_batch_size, least),
+                    "instances": counts,
+                    "queue_delay_ms": delays or [0, round(p99_ms / 50, 1), round(p99_ms / 10, 1)],
+                }
+            _Search(subject, workload, tuning, max_concurrency, bar).run(axes, budget)
+        tuning.interrupted = tuning.winner is None
     except WorkbenchError as error:
         raise error.about(f"model {model.name!r}") from None
     if not tuning.met and not tuning.interrupted:

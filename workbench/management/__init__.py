@@ -1,0 +1,1 @@
+"""Listing, loading, unloading and uploading the models of one server."""

@@ -1,0 +1,150 @@
+"""Leaving a server as tuning found it, whether or not the kernel lives to do so."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+import re
+import signal
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..config.model_config import Config
+from ..errors import ConnectError, DeadlineError, ModelError, SetupError, WorkbenchError
+from ..management import uploads
+from ..management.manager import Manager
+
+SETTLE_SECONDS = 0.5  # for a load that was sent but not answered to begin, so that the restore queues up behind it
+_RETRY_SECONDS = 30  # how long the watchdog tries to reach the server
+_START_SECONDS = 60
+
+
+@dataclass(frozen=True)
+class Original:
+    """How a model was before tuning. With no config, there was no model of that name."""
+
+    name: str
+    config: Config | None = None
+    versions: tuple[int, ...] = ()
+    ready_models: frozenset[str] = frozenset()
+
+
+def _server_ready(manager: Manager) -> bool:
+    try:
+        return bool(manager.transport.ask("ServerReady").get("ready"))
+    except ConnectError:  # health calls can be restricted
+        return False
+
+
+def versions_after_reload(manager: Manager, name: str, config: Config) -> tuple[int, ...]:
+    """The versions that a load with this config would serve.
+
+    Triton does not list the versions on its disk. But a load under a backend that does not exist names each version
+    that it tried, and the live ones go on serving.
+    """
+    doomed = config.replace(backend="workbench_version_check", platform=None, runtime=None)
+    versions = set()
+    try:
+        manager.send_load(name, uploads.config_parameter(doomed, name))
+    except ModelError as error:
+        versions = {int(number) for number in re.findall(r"version (\d+) is at UNAVAILABLE", str(error))}
+        if not versions:
+            raise
+    return tuple(sorted(versions))
+
+
+def restore(manager: Manager, original: Original) -> bool:
+    """Put a model back. Returns whether its versions had to be named in its config, as the disk has others."""
+    name, config = original.name, original.config
+    if config is None:
+        manager.send_unload(name)
+        return False
+
+    def is_live(wanted: Config) -> bool:
+        live = manager.live_config(name)
+        return live is not None and live.without_defaults() == wanted.without_defaults()
+
+    on_disk = versions_after_reload(manager, name, config)
+    if on_disk != original.versions and not _server_ready(manager):
+        # With strict readiness, a version that has failed keeps the whole server unready until it has loaded once.
+        # Under sequence batching it loads, and refuses the model's requests, so it answers no one.
+        every = sorted({*on_disk, *original.versions})
+        with contextlib.suppress(ModelError):
+            manager.override(name, config.replace(dynamic_batching=False, sequence_batching={}, versions=every))
+    pinned = False
+    if not is_live(config):
+        pinned = on_disk != original.versions
+        if pinned:
+            config = config.replace(versions=list(original.versions))
+        manager.override(name, config)
+    manager.revive_ensembles(set(original.ready_models))
+    if not is_live(config):
+        raise ModelError("the server reports another config than the one that it was sent.")
+    return pinned
+
+
+class Watchdog:
+    """A process that runs `restore` if this one dies before `dismiss`. Credentials reach it through a pipe only."""
+
+    def __init__(self, manager: Manager, original: Original) -> None:
+        paths = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"from {__name__} import watch; watch({os.getpid()})"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(paths)},
+            start_new_session=True,  # a kernel's restart ends its whole process group
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+        )
+        assert self._process.stdin and self._process.stdout
+        limit = threading.Timer(_START_SECONDS, self._process.kill)
+        limit.start()
+        try:
+            with contextlib.suppress(BrokenPipeError):
+                pickle.dump((manager.transport, original), self._process.stdin)
+                self._process.stdin.flush()
+            if b"watching\n" not in self._process.stdout:
+                raise SetupError(f"{sys.executable} did not start the process that would restore it after a crash.")
+        except BaseException:
+            self.dismiss()
+            raise
+        finally:
+            limit.cancel()
+
+    def take_over(self) -> None:
+        """Have it restore now, without waiting for it."""
+        threading.Thread(target=self._process.communicate, name="workbench-watchdog", daemon=True).start()
+
+    def dismiss(self) -> None:
+        with contextlib.suppress(BrokenPipeError), self._process:
+            self._process.kill()
+
+
+def watch(owner: int) -> None:
+    """The watchdog's own program."""
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):  # what ends a whole job reaches the owner too, and then there is work
+        if hasattr(signal, name):
+            signal.signal(getattr(signal, name), signal.SIG_IGN)
+    transport, original = pickle.load(sys.stdin.buffer)
+    os.write(sys.stdout.fileno(), b"watching\n")
+
+    # Our input ends when the owner dies, unless its forks hold the pipe too; so look at the parent as well.
+    reader = threading.Thread(target=os.read, args=(sys.stdin.fileno(), 1), daemon=True)
+    reader.start()
+    while reader.is_alive() and (sys.platform == "win32" or os.getppid() == owner):
+        reader.join(0.2)
+
+    deadline = time.monotonic() + _RETRY_SECONDS
+    while True:
+        time.sleep(SETTLE_SECONDS)
+        try:
+            restore(Manager(transport, None), original)
+            return
+        except WorkbenchError as error:
+            if not isinstance(error, ConnectError | DeadlineError) or time.monotonic() > deadline:
+                sys.exit(f"workbench: model {original.name!r} on {transport.url} was not restored: {error}")
