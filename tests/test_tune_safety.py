@@ -54,7 +54,7 @@ def write_version(lab, name, version):
     """A version that answers with its number, and takes 20 ms for each unit of it."""
     folder = lab.repo.path / name / str(version)
     if not folder.exists():
-        shutil.copytree(lab.repo.path / name / "1", folder)
+        shutil.copytree(lab.repo.path / name / "1", folder, ignore=shutil.ignore_patterns("__pycache__"))
     source = f"def infer(seconds):\n    time.sleep({version} / 50)\n    return seconds * 0 + {version}\n"
     (folder / "model.py").write_text(f"import time, triton_kit\n{source}TritonPythonModel = triton_kit.model(infer)\n")
 

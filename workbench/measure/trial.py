@@ -23,6 +23,7 @@ from . import restore
 from .restore import Original, Watchdog
 
 _HTTP_BYTES = 2**25  # a larger copy goes over gRPC: HTTP needs base64, and newer servers cap its bodies at 64 MiB
+_UNLOAD_SECONDS = 5
 
 
 class Subject:
@@ -122,6 +123,18 @@ class PrivateCopy(Subject):
                 Manager(client.transport, server).send_load(name, parameters)
         else:
             self._manager.send_load(name, parameters)
+
+    def _restore(self) -> None:
+        """Also wait for a local server to let go of the copy: stopped before then, it leaves the files in /tmp."""
+        server, name = self._manager.server, self._original.name
+        earlier_log = server.log if server else ""
+        super()._restore()
+        if server and f"successfully loaded '{name}'" in earlier_log:
+            deadline = time.monotonic() + _UNLOAD_SECONDS
+            while server.running and time.monotonic() < deadline:
+                if f"successfully unloaded '{name}'" in server.log[len(earlier_log) :]:
+                    return
+                time.sleep(0.02)
 
 
 class InPlace(Subject):
