@@ -15,6 +15,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 import workbench as wb
 from workbench.runtimes.onnx import _outline
+from workbench.runtimes.probe import _verdicts
 
 from .common import Rows, alone, save_onnx, scratch, versus
 
@@ -25,6 +26,16 @@ def cold(function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
     def call() -> Any:
         _outline.cache_clear()
         return function(*arguments)
+
+    return call
+
+
+def probed(path: Any, **options: Any) -> Callable[[], Any]:
+    """`Config.from_model` before the workbench remembers the probe's verdict."""
+
+    def call() -> Any:
+        _verdicts.clear()
+        return wb.Config.from_model(path, **options)
 
     return call
 
@@ -50,7 +61,7 @@ def rows() -> Rows:
             )
         yield alone("`lint`, the example repository with its model files", cold(wb.lint, examples))
 
-        weights = [np.zeros((16384, 16384), np.float32)]
+        weights = [np.ones((16384, 16384), np.float32)]
         big = save_onnx(
             folder / "big.onnx",
             helper.make_node("MatMul", ["x", "w"], ["y"]),
@@ -60,12 +71,20 @@ def rows() -> Rows:
         )
         for label, path in (("1 GB of external weights", big), ("BERT, 90 MB", wb.examples.minilm())):
             yield versus(
-                f"`Config.from_model`, {label}",
-                cold(wb.Config.from_model, path),
+                f"`Config.from_model` without the probe, {label}",
+                cold(functools.partial(wb.Config.from_model, max_batch_size=0), path),
                 "onnx.load",
                 functools.partial(onnx.load, path),
                 rounds=3,
             )
+        for label, path, options in (
+            ("LeNet as ONNX", wb.examples.path("lenet.onnx"), {}),
+            ("LeNet as TorchScript", wb.examples.path("lenet.pt"), {"example": wb.examples.digits()[0][:1]}),
+            ("LeNet as Paddle", wb.examples.path("lenet.json"), {}),
+            ("BERT, 90 MB", wb.examples.minilm(), {}),
+            ("1 GB of external weights", big, {}),
+        ):
+            yield alone(f"`Config.from_model` with the batching probe, {label}", probed(path, **options), rounds=3)
         steps = [examples[name] for name in ("tokenize", "bert", "pool")]
         yield alone("`Config.ensemble`", lambda: wb.Config.ensemble("embed", steps))
         yield alone(
@@ -76,7 +95,7 @@ def rows() -> Rows:
             wb.Repository(folder / "new").add("bert", wb.examples.minilm())
             shutil.rmtree(folder / "new")
 
-        yield alone("`Repository.add`, BERT", cold(add))
+        yield alone("`Repository.add`, BERT, once probed", cold(add))
 
         images = np.resize(wb.examples.digits()[0], (100_000, 1, 28, 28))
         np.save(folder / "digits.npy", images)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
@@ -123,15 +124,20 @@ def needs_own_process(path: Path) -> bool:
     return any(_has_loop(body.node) for body in (model.graph, *model.functions))
 
 
-def has_gpu() -> bool:
+def _onnxruntime() -> Any:
+    # With its telemetry on, a forked child hangs at exit, waiting for a thread of the parent's.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
-    return "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+    return onnxruntime
+
+
+def has_gpu() -> bool:
+    return "CUDAExecutionProvider" in _onnxruntime().get_available_providers()
 
 
 def load(path: Path, inputs: Sequence[str], outputs: Sequence[str], threads: int, gpu: int | None) -> Predictor:
-    import onnxruntime
-
+    onnxruntime = _onnxruntime()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # a failure is raised anyway
