@@ -123,6 +123,16 @@ def test_a_version_that_is_not_served_needs_no_file(own):
     assert own.ready("first")
 
 
+def test_the_server_knows_which_models_have_crashed(own):
+    write(own.server.repository / "dies", PYTHON, {1: "class TritonPythonModel:\n def execute(self, _): os._exit(1)"})
+    for name, model in {"sent": own.upload(own.server.repository / "dies", "sent"), "dies": own.load("dies")}.items():
+        assert not own.server.has_crashed(name)
+        with pytest.raises(wb.ModelError):
+            model.infer([1])
+        assert own.server.has_crashed(name)
+    assert not own.server.has_crashed("talks")
+
+
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_child_sees_its_parents_server_and_never_stops_it(tmp_path):
     def child():

@@ -153,6 +153,10 @@ class Server(Shown):
         """
         loadable.require_source(self.repository, name, None if config is None else copy.copy(config.proto))
 
+    def has_crashed(self, name: str) -> bool:
+        """Whether a process of the model `name` has died. If it held a request, Triton's unload never ends."""
+        return runtime.has_dead_stub(self._home, name)
+
     @property
     def running(self) -> bool:
         return self._guard_lives() and _EXITED not in self.log

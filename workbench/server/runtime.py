@@ -6,6 +6,7 @@ import csv
 import importlib.util
 import os
 import platform
+import re
 import shutil
 import site
 import subprocess
@@ -171,13 +172,14 @@ def lay_out(home: Path) -> tuple[list[str], dict[str, str]]:
     paths = [str(Path(path).absolute()) for path in paths if path] + [str(Path(__file__).parents[2])]
     lines = [
         str(runtime),
-        f"import workbench_startup; workbench_startup.prepare({str(home / 'models')!a})",
+        f"import workbench_startup; workbench_startup.prepare({str(home)!a})",
         f"import site; list(map(site.addsitedir, {paths!a}))",
     ]
     packages = home / f"python/lib/python{_PYTHON}/site-packages"
     (packages / "workbench.pth").write_text("\n".join(lines))
     shutil.copyfile(Path(__file__).with_name("startup.py"), packages / "workbench_startup.py")
 
+    (home / "stubs").mkdir()
     (home / "backends").mkdir()
     (home / "backends/python").symlink_to(root / "backends/python")
     for name in BACKENDS:
@@ -196,3 +198,24 @@ def lay_out(home: Path) -> tuple[list[str], dict[str, str]]:
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(_libpython()), os.environ.get("LD_LIBRARY_PATH")])),
         "PYTHONUTF8": "1",
     }
+
+
+def has_dead_stub(home: Path, model: str) -> bool:
+    """Whether a process of a model has died under the server in `home`, which leaves it a zombie."""
+    for record in (home / "stubs").glob("*"):
+        try:
+            state = Path("/proc", record.name, "stat").read_bytes().rpartition(b") ")[2][:1]
+            arguments = os.fsdecode(record.read_bytes()).split("\0")
+        except OSError:  # it ended in the ordinary way
+            continue
+        if state == b"Z" and _runs_model(arguments, home, model):
+            return True
+    return False
+
+
+def _runs_model(arguments: list[str], home: Path, model: str) -> bool:
+    """Whether a stub's command line is that of `model`. An uploaded one is known only by its instance's name."""
+    file, instance = Path(arguments[1]), arguments[8]
+    if file.is_relative_to(home / "models"):
+        return file.is_relative_to(home / "models" / model)
+    return bool(re.fullmatch(rf"{re.escape(model)}(_\d+){{1,2}}", instance))

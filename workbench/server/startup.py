@@ -11,17 +11,20 @@ import locale
 import os
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 _STUB_MODULE = "c_python_backend_utils"
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
 
 
-def prepare(repository_link: str) -> None:
+def prepare(home: str) -> None:
+    """`home` is the server's own folder."""
     if _STUB_MODULE not in sys.builtin_module_names:  # a program that a model has started
         return
     _use_utf8()
-    _import_from_real_paths(repository_link)
+    _keep_command_line(home)
+    _import_from_real_paths(f"{home}/models")
     _free_replies_under_the_gil()
 
 
@@ -31,6 +34,12 @@ def _use_utf8() -> None:
         locale.setlocale(locale.LC_CTYPE, "C.UTF-8")
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
+
+
+def _keep_command_line(home: str) -> None:
+    """It names the model, and is lost if this process dies. `Server.has_crashed` reads the copy."""
+    with contextlib.suppress(OSError):
+        Path(home, "stubs", str(os.getpid())).write_bytes(Path("/proc/self/cmdline").read_bytes())
 
 
 def _import_from_real_paths(repository_link: str) -> None:
