@@ -80,7 +80,7 @@ def test_a_read_only_cache_serves_what_it_has_and_is_named_otherwise(cache, monk
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    """Hugging Face on loopback. It stalls while the file `stall` exists, and refuses while `refuse` does."""
+    """Hugging Face on loopback. It misbehaves while a file named `stall`, `stall_body` or `refuse` exists."""
     served = {name: wb.examples.minilm(name) for name in ("onnx/model.onnx", "tokenizer.json")}
     finished = threading.Event()
 
@@ -102,7 +102,10 @@ def hub(tmp_path, monkeypatch):
 
         def do_GET(self):
             file = self.do_HEAD()
-            if file:
+            if (tmp_path / "stall_body").exists():
+                (tmp_path / "stall_body").write_text((tmp_path / "stall_body").read_text() + "GET")
+                finished.wait()
+            elif file:
                 self.wfile.write(file.read_bytes())
 
         def log_message(self, *_):
@@ -145,3 +148,10 @@ def test_without_the_hub_the_demo_draws_lenet(hub, cache):
     assert "the sentences are left out: the example 'embed' is missing" in done.stderr
     assert json.loads(done.stdout)["accuracy"] >= 0.98
     assert len(list((hub / "plots").iterdir())) == 4
+
+
+def test_a_download_that_stalls_is_tried_once(hub, monkeypatch):
+    (hub / "stall_body").touch()
+    monkeypatch.setenv("HF_HUB_DOWNLOAD_TIMEOUT", "1")
+    assert "SetupError: cannot download tokenizer.json" in python("wb.examples.minilm('tokenizer.json')").stderr
+    assert (hub / "stall_body").read_text() == "GET"

@@ -55,8 +55,10 @@ def _from_hub(name: str) -> Path:
     cached = try_to_load_from_cache(MINILM, name)
     if isinstance(cached, str):
         return Path(cached)
-    # A download retries for minutes, so first ask twice without retries. A mirror may be slow to find a file, so only
-    # the front page has to answer at once, with any status.
-    get_session().head(constants.ENDPOINT, timeout=_ANSWER_SECONDS)
-    get_hf_file_metadata(hf_hub_url(MINILM, name), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    # A download retries for minutes, so each of its steps is first tried once. A mirror may be slow to find a file, so
+    # only the front page has to answer at once, with any status; the other steps keep the hub's own time limits.
+    session = get_session()
+    session.head(constants.ENDPOINT, timeout=_ANSWER_SECONDS)
+    found = get_hf_file_metadata(hf_hub_url(MINILM, name), timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    session.get(found.location, headers={"Range": "bytes=0-0"}, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
     return Path(hf_hub_download(MINILM, name))
