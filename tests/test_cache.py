@@ -102,7 +102,7 @@ def hub(tmp_path, monkeypatch):
 
         def do_GET(self):
             file = self.do_HEAD()
-            if (tmp_path / "stall_body").exists():
+            if file and (tmp_path / "stall_body").exists():
                 (tmp_path / "stall_body").write_text((tmp_path / "stall_body").read_text() + "GET")
                 finished.wait()
             elif file:

@@ -27,10 +27,9 @@ def test_the_served_examples_are_right(protocol):
 
 def test_verify_passes_the_float_bert_and_catches_the_quantized_one(examples):
     tokens = wb.examples.tokenize(wb.examples.sentences()[0])
-    with (
-        wb.local(wb.examples.minilm(), 1) as exact,
-        wb.local(wb.examples.minilm("onnx/model_quantized.onnx"), 1) as small,
-    ):
+    with pytest.warns(wb.WorkbenchWarning, match="changes with the other rows"):
+        small = wb.local(wb.examples.minilm("onnx/model_quantized.onnx"), 1, max_batch_size=32)
+    with wb.local(wb.examples.minilm(), 1) as exact, small:
         assert wb.verify(examples["bert"], exact, tokens).ok
         assert wb.verify(exact, tokens, pad=0, trim="last_hidden_state").ok
         assert not wb.verify(small, exact, tokens).ok
