@@ -139,7 +139,7 @@ def test_label_files_are_read_and_stored_clean(repo, tmp_path, raw):
 def test_labels_given_as_a_list_are_clean():
     config = wb.Config.parse(GOOD)
     assert config.replace(labels=["\ufeffa\r", b"b", "c\r\n", " ", ""]).files()["labels.txt"] == b"a\nb\nc\n \n"
-    for labels in (["a\rb"], {"a", "b"}, 4):
+    for labels in (["a\rb"], {"a", "b"}, 4, "/dev/null"):
         with pytest.raises(wb.ConfigError):
             config.replace(labels=labels)
 
@@ -151,6 +151,7 @@ def test_labels_given_as_a_list_are_clean():
         (b"\xef\xbb\xbfa\nb\nc\nd\n", "byte-order mark"),
         (b"a\nb\nc\n\n", "3 label(s), but 'y' has 4 classes"),
         (b"name\na\nb\nc\nd\n", "5 label(s), but 'y' has 4 classes"),
+        (b"a\nb \nc\nd\n", "Line 2 of 'l.txt' ends in a space"),
         (b"a\nb\nc\n\xe9\n", "line 4: the file is not UTF-8"),
     ],
 )

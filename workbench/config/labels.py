@@ -44,7 +44,10 @@ def _without_blank_end(lines: list[str], output: Any) -> list[str]:
 def given(labels: StrPath | Iterable[Any], output: Any) -> list[str]:
     """The labels of an output, from a file or from the names themselves."""
     if isinstance(labels, str | os.PathLike):
-        return read(labels, output)
+        names = read(labels, output)
+        if not names:
+            raise ConfigError(f"{labels} holds no labels for {output.name!r}. Write one class name a line.")
+        return names
     if isinstance(labels, set | frozenset | bytes) or not isinstance(labels, Iterable):
         raise ConfigError(
             f"the labels of {output.name!r} are a file, or a list in the order of the classes, "
@@ -65,7 +68,7 @@ def encode(labels: Iterable[str]) -> bytes:
     return "".join(f"{_clean(label)}\n" for label in labels).encode()
 
 
-def count_faults(at: str, output: Any, labels: list[str]) -> Faults:
+def _count_faults(at: str, output: Any, labels: list[str]) -> Faults:
     counts = class_counts(output)
     if counts and len(labels) not in counts:
         problem = f"{output.label_filename!r} has {len(labels)} label(s), but {output.name!r} has {counts[0]} classes."
@@ -87,4 +90,8 @@ def file_faults(at: str, output: Any, file: Path) -> Faults:
     if b"\r" in raw:
         problem = f"{name!r} has carriage returns (CRLF line ends), which become part of the labels."
         yield warning(at, problem, "Save it with LF line ends.")
-    yield from count_faults(at, output, labels)
+    padded = [number for number, label in enumerate(labels, 1) if label.strip() and label != label.rstrip(" \t")]
+    if padded:
+        problem = f"Line {padded[0]} of {name!r} ends in a space, which becomes part of the label."
+        yield warning(at, problem, "Remove it, unless it is meant.")
+    yield from _count_faults(at, output, labels)
