@@ -1,0 +1,93 @@
+"""From what users hold (results, pandas objects, tensors, lists) to the arrays that plots draw."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from .. import tensors
+from ..errors import InputError
+
+
+def as_rows(value: Any, what: str) -> np.ndarray:
+    """An array whose axis 0 counts rows by place, whatever index they had. A `Result` gives its only output."""
+    if isinstance(value, Mapping):
+        if len(value) != 1:
+            raise InputError(f"{what}: expected one tensor, got {list(value)}. Choose one, as in result[name].")
+        [value] = value.values()
+    if isinstance(value, Iterable) and not hasattr(value, "shape") and not isinstance(value, str | bytes):
+        items = [tensors.as_array(item) if hasattr(item, "detach") else item for item in value]
+        if not all(isinstance(item, int | float) for item in items):
+            return _stack(items)
+        value = items
+    if isinstance(value, np.ndarray) and value.dtype == object and value.ndim == 1:
+        return _stack(list(value))
+    if hasattr(value, "iloc") and value.ndim == 1 and value.dtype == object:
+        return _stack(list(value))
+    return np.atleast_1d(tensors.as_array(value, text=isinstance(value, str | bytes)))
+
+
+def _stack(items: list[Any]) -> np.ndarray:
+    """One array of vectors that agree in shape, and else an object array of the items. Images are not copied."""
+    if items and all(isinstance(item, np.ndarray | list | tuple) for item in items):
+        rows = [tensors.as_array(item) for item in items]
+        are_vectors = len({row.shape for row in rows}) == 1 and rows[0].squeeze().ndim <= 1
+        return np.stack(rows) if are_vectors else tensors.objects(rows)
+    return tensors.objects(items)
+
+
+def aligned(**given: Any) -> tuple[list[Any], str]:
+    """Each argument as rows, or None, all of one length; and the end of a title, which tells of a partial result.
+
+    A partial result picks its own rows from the other arguments.
+    """
+    arrays = {name: as_rows(value, name) for name, value in given.items() if value is not None}
+    partial = {name: value.rows for name, value in given.items() if is_partial(value)}
+    remark = ""
+    for rows in partial.values():
+        if not all(np.array_equal(rows, others) for others in partial.values()):
+            raise InputError(f"{list(partial)} are partial results with different rows. Run map() to its end.")
+        remark = " (partial result)"
+        for name, array in arrays.items():
+            if len(array) > max(len(rows), np.max(rows, initial=0)):
+                arrays[name] = array[rows]
+    counts = {name: len(array) for name, array in arrays.items()}
+    if len(set(counts.values())) != 1 or 0 in counts.values():
+        raise InputError(f"expected one entry for each row, and at least one row, got {counts}. Axis 0 counts rows.")
+    return [arrays.get(name) for name in given], remark
+
+
+def is_partial(value: Any) -> bool:
+    return isinstance(value, Mapping) and getattr(value, "rows", None) is not None
+
+
+def as_table(array: np.ndarray, what: str, expected: str) -> np.ndarray:
+    """Rows of one axis each, without any further axes of size 1."""
+    if array.dtype == object and isinstance(array.flat[0], np.ndarray):
+        shapes = list(dict.fromkeys(np.shape(row) for row in array.flat))
+        raise InputError(f"{what}: expected {expected} for each row, all alike, got the shapes {shapes[:3]}.")
+    if sum(size != 1 for size in array.shape[1:]) > 1 or not array.size:
+        raise InputError(f"{what}: expected {expected} for each row, got the shape {list(array.shape)}.")
+    return array.reshape(len(array), -1)
+
+
+def as_floats(array: np.ndarray, what: str) -> np.ndarray:
+    if array.dtype.kind in "SUT" or (array.dtype == object and isinstance(array.flat[0], str | bytes)):
+        raise InputError(f"{what}: expected numbers, got text such as {array.flat[0]!r:.40}.")
+    try:
+        return array.astype(float)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{what}: expected numbers ({error}).") from None
+
+
+def as_text(value: Any) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def as_texts(array: np.ndarray, what: str) -> list[str]:
+    table = as_table(array, what, "one entry")
+    if table.shape[1] != 1:
+        raise InputError(f"{what}: expected one entry for each row, got the shape {list(array.shape)}.")
+    return [as_text(item) for item in table.flat]
