@@ -1,9 +1,11 @@
 import json
+import re
 import subprocess
 import sys
 
 import numpy as np
 import pytest
+from conftest import after, interrupt
 from typer.testing import CliRunner
 
 import workbench as wb
@@ -75,22 +77,68 @@ def test_the_four_modes_of_mindspores_client(examples, http, tmp_path):
     assert through(http["double"], tmp_path / "any.dat", "--format=bin")["data"] == [[2] * 4] * 2
 
 
-def test_bench_gates_and_reports(server, tmp_path):
-    for name, seconds in (("quick", 0.001), ("slow", 0.01)):
-        (tmp_path / f"{name}.txt").write_text(str(seconds))
-    command = "bench", "sleep", "--url", server.http_url, "--requests=40"
-    quick, slow, saved = tmp_path / "quick.txt", tmp_path / "slow.txt", tmp_path / "run.parquet"
-    assert run(*command, quick, "--p99-ms=5000", "--save", saved)["requests"] == 40
-    assert "above the limit" in run(*command, slow, "--p99-ms=5", status=1)["failures"][0]
-    assert (
-        run(*command, slow, "--baseline", saved, "--report", tmp_path / "r.html", status=1)["comparison"]["verdict"]
-        == "slower"
-    )
-    assert "another load" in run(*command, quick, "--baseline", saved, "--concurrency=2", status=1)["failures"][0]
-    page = (tmp_path / "r.html").read_text()
-    assert page.count("src=") == page.count('src="data:image/png') == 1
-    assert len(run(*command, quick, "--concurrency=1,2", "--save", tmp_path / "s.csv")["runs"]) == 2
+@pytest.fixture
+def gated(server, tmp_path):
+    """A bench command for a model of 10 ms, and a baseline in which the same run took a tenth of that."""
+    (tmp_path / "in.txt").write_text("0.01")
+    command = "bench", "sleep", tmp_path / "in.txt", "--url", server.http_url, "--requests=25"
+    saved = tmp_path / "run.parquet"
+    assert run(*command, "--p99-ms=5000", "--save", saved)["requests"] == 25
+    baseline = wb.Run.read(saved)
+    quicker = baseline.columns | {"latency_ms": np.linspace(1, 1.1, 25)}
+    wb.Run(quicker, baseline.facts).save(saved, overwrite=True)
+    return command, saved
+
+
+def test_bench_gates(gated, tmp_path):
+    command, saved = gated
+    assert "above the limit" in run(*command, "--p99-ms=5", status=1)["failures"][0]
+    assert run(*command, "--baseline", saved, status=1)["comparison"]["verdict"] == "slower"
+    other = run(*command, "--baseline", saved, "--concurrency=2", status=1)
+    assert ("another load" in other["failures"][0], other["comparison"]["verdict"]) == (True, "inconclusive")
+    (tmp_path / "in.txt").write_text("0")
+    assert "another input" in run(*command, "--baseline", saved, status=1)["failures"][0]
+    assert len(run(*command, "--concurrency=1,2", "--save", tmp_path / "s.csv")["runs"]) == 2
     assert (tmp_path / "s.csv").read_text().startswith("Concurrency,Inferences/Second")
+
+
+def test_a_run_that_fails_replaces_no_baseline(gated):
+    command, saved = gated
+    before, saving = saved.read_bytes(), ("--save", saved, "--overwrite")
+    run(*command, *saving, "--baseline", saved, status=1)
+    run(*command, *saving, "--p99-ms=1", status=1)
+    with after(1.5, interrupt):
+        assert "interrupted" in run(*command, *saving, "--requests=9999", status=1)["failures"][0]
+    with pytest.raises(wb.InputError, match="--report would replace"):
+        run(*command, "--baseline", saved, "--report", saved, "--overwrite")
+    assert saved.read_bytes() == before
+    run(*command, *saving, "--p99-ms=5000")
+    assert wb.Run.read(saved).percentile(50) >= 10
+
+
+def test_a_report_opens_with_its_verdict_and_says_what_was_measured(gated, server, tmp_path):
+    command, saved = gated
+    run(*command, "--baseline", saved, "--p99-ms=5000", "--report", tmp_path / "run.html", status=1)
+    run(*command, "--concurrency=1,2", "--report", tmp_path / "sweep.html")
+    failed, sweep = ((tmp_path / name).read_text() for name in ("run.html", "sweep.html"))
+    header = failed[: failed.index("</header>")]
+    assert all(text in header for text in ("FAILED: sleep", "at most 5000 ms", "over 5% worse", "p50 is worse"))
+    assert "<h1>Passed: sleep" in sweep
+    for page in (failed, sweep):
+        assert page.count("src=") == page.count('src="data:image/png') == 1
+        top = page[: page.index("<img")]
+        assert (server.http_url in top, "1 row of your data" in top) == (True, True)
+        assert re.search(r"\d{4}-\d\d-\d\dT", top)
+
+
+def test_shape_applies_to_a_file_that_has_none(server, tmp_path):
+    file = tmp_path / "in.json"
+    file.write_text(json.dumps({"data": [{"FP32": [1, 2, 3]}]}))
+    arguments = "echo", file, "--url", server.http_url, "--shape", "FP32:3"
+    assert run("bench", *arguments, "--requests=2")["errors"] == 0
+    assert run("infer", *arguments)["outputs"]["fp32"]["data"] == [1, 2, 3]
+    with pytest.raises(wb.InputError, match="x:3,224,224"):
+        run("bench", "echo", "--url", server.http_url, "--shape", "3,4")
 
 
 def test_config_lint_and_init(tmp_path):

@@ -197,7 +197,10 @@ def test_compare(http, repo, tmp_path):
         assert wb.compare(slow, slow, [0.003], duration=1, tolerance=0.1).verdict == "inconclusive"
     failing = wb.compare(http["double"], http["liar"], [[1] * 4])
     assert (failing.verdict, "Requests failed" in repr(failing)) == ("inconclusive", True)
-    short, long = (wb.bench(http["sleep"], [seconds], requests=40) for seconds in (0.002, 0.01))
+    short = wb.bench(http["sleep"], [0.01], requests=40)
+    with wb.local(repo.path / "slow", workers=1) as slow:
+        slow.name = "sleep"
+        long = wb.bench(slow, [0.01], requests=40)
     assert wb.compare(long.save(tmp_path / "run.parquet"), short).verdict == "faster"
     assert wb.compare(short, short).verdict == "inconclusive"
 
@@ -212,7 +215,7 @@ def test_verify(client):
     ragged = wb.verify(client["tokens"], data=([[1], [2], [3, 4]],) * 2)
     assert ragged.table.set_index("output")["ok"].to_dict() == {"same": True, "total": True, "rows": False}
     assert wb.verify(client["shout"], ["a", "bb"]).ok
-    assert wb.verify(one, [[math.nan] * 4]).ok
+    assert wb.verify(one, [[math.nan] * 4] * 2).ok
 
 
 @pytest.fixture(scope="module")

@@ -37,3 +37,15 @@ def numbers(text: str, option: str) -> list[Any]:
         return [int(part) if part.strip().lstrip("-").isdigit() else float(part) for part in text.split(",")]
     except ValueError:
         raise InputError(f"{option} takes numbers with commas between them, got {text!r}.") from None
+
+
+def shapes(entries: list[str] | None) -> dict[str, list[int]]:
+    """The values of `--shape`, by input name."""
+    found = {}
+    for entry in entries or ():
+        name, _, text = entry.rpartition(":")
+        sizes = [size.strip() for size in text.split(",")]
+        if not name or not all(size.isdecimal() for size in sizes):
+            raise InputError(f"--shape takes an input's name and its sizes, such as x:3,224,224, got {entry!r}.")
+        found[name] = [int(size) for size in sizes]
+    return found

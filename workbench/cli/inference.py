@@ -6,14 +6,17 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import workbench as wb
 
 from .. import files
-from .common import Json, Overwrite, numbers, show
+from .common import Json, Overwrite, numbers, shapes, show
+
+if TYPE_CHECKING:
+    from ..measure.gates import Verdict
 
 Url = Annotated[
     str | None, typer.Option(help="The server. Default: WORKBENCH_URL; a token is read from WORKBENCH_TOKEN.")
@@ -22,6 +25,10 @@ Name = Annotated[str, typer.Argument(help="A served model's name, a mindspore://
 Inputs = Annotated[list[str] | None, typer.Argument(help="Input files in order, or as NAME=FILE.")]
 Timeout = Annotated[float, typer.Option(help="Seconds for each request.")]
 ConfigFile = Annotated[Path | None, typer.Option("--config", help="A config.pbtxt for a MindSpore or local model.")]
+Shapes = Annotated[
+    list[str] | None,
+    typer.Option("--shape", help="A row's shape, where the input is made up or its file has none: NAME:3,224,224."),
+]
 
 
 def _connect(url: str | None, timeout: float, **options: Any) -> Any:
@@ -76,11 +83,14 @@ def infer(
     text: Annotated[list[str] | None, typer.Option(help="A row of text, in place of files.")] = None,
     values: Annotated[list[str] | None, typer.Option(help="One input as a JSON list, in place of files.")] = None,
     format: Annotated[str | None, typer.Option(help="The files' format, if their ending does not tell.")] = None,
+    shape: Shapes = None,
     invert: Annotated[bool, typer.Option("--invert", help="Images: swap dark and light.")] = False,
     background: Annotated[str | None, typer.Option(help="Images: the colour behind transparent pixels.")] = None,
     version: int | None = None,
     config: ConfigFile = None,
-    out: Annotated[Path | None, typer.Option(help="Save the outputs: as .npz, or else as raw bytes.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(help="Save the outputs: .npz, .npy, .csv, .json, or .bin or .raw for bytes.")
+    ] = None,
     preview: Annotated[int, typer.Option(help="How many values of each output to print.")] = 10,
     overwrite: Overwrite = False,
     timeout: Timeout = 60,
@@ -89,6 +99,9 @@ def infer(
     """Send files, text or values to MODEL, and show its outputs."""
     if sum(map(bool, (inputs, text, values))) != 1:
         raise wb.InputError("give input files, or --text, or --values.")
+    row_shapes = shapes(shape)
+    if row_shapes and not inputs:
+        raise wb.InputError("--shape is for input files. --text and --values have shapes of their own.")
     if out:
         files.refuse_existing(out, overwrite)
     with _model(model, url, version, timeout, config, 1) as target:
@@ -102,7 +115,7 @@ def infer(
             result = target.map(text)
         else:
             pictures = {key: value for key, value in (("invert", invert), ("background", background)) if value}
-            data = _read(inputs or [], target, format=format, **pictures)
+            data = _read(inputs or [], target, format=format, shapes=row_shapes, **pictures)
             result = target.infer(data) if {len(rows) for rows in data.values()} == {1} else target.map(data)
     if out:
         result.save(out, overwrite)
@@ -120,7 +133,7 @@ def bench(
     poisson: Annotated[bool, typer.Option("--poisson", help="Random arrivals at --rate.")] = False,
     duration: Annotated[float | None, typer.Option(help="Seconds. Default: until steady.")] = None,
     requests: int | None = None,
-    shape: Annotated[list[str] | None, typer.Option(help="For made-up input: NAME:3,224,224.")] = None,
+    shape: Shapes = None,
     version: int | None = None,
     config: ConfigFile = None,
     p99_ms: Annotated[float | None, typer.Option(help="Fail if the p99 is above this.")] = None,
@@ -133,54 +146,58 @@ def bench(
     timeout: Timeout = 60,
     as_json: Json = False,
 ) -> None:
-    """Load MODEL and report its latency. The exit status is 1 if a request or a gate fails."""
+    """Measure MODEL under load. The exit status is 1 if a request or a gate fails; --save then replaces nothing."""
+    from ..measure.gates import Gates
+    from ..measure.report import page
+
     given = {"concurrency": concurrency, "rate": rate, "batch_size": batch_size}
-    levels = {key: numbers(value, f"--{key}") for key, value in given.items() if value}
+    levels = {key: numbers(value, f"--{key.replace('_', '-')}") for key, value in given.items() if value}
     options: dict[str, Any] = {key: found if len(found) > 1 else found[0] for key, found in levels.items()}
+    options.update(poisson=poisson, duration=duration, requests=requests)
     sweeps = any(len(found) > 1 for found in levels.values())
     if sweeps and baseline:
         raise wb.InputError("--baseline compares one run, not a sweep.")
+    _check_destinations(save, report, baseline, overwrite)
+    gates = Gates(p99_ms, wb.Run.read(baseline) if baseline else None, metric, tolerance)
+    row_shapes = shapes(shape)
+    with _model(model, url, version, timeout, config, None) as target:
+        if inputs:
+            options["data"] = _read(inputs, target, shapes=row_shapes)
+        else:
+            options["shapes"] = row_shapes
+        measured = wb.sweep(target, **options) if sweeps else wb.bench(target, **options)
+
+    verdict = gates.judge(measured)
+    if save and verdict.failures and files.local_path(save).exists():
+        print(f"{save} is kept as it was, because this run failed.", file=sys.stderr)
+    elif save:
+        write = measured.to_csv if isinstance(measured, wb.Sweep) else measured.save
+        write(save, overwrite)
+    if report:
+        files.write(report, page(measured, verdict), overwrite)
+    _show_verdict(measured, verdict, as_json)
+    raise typer.Exit(1 if verdict.failures else 0)
+
+
+def _check_destinations(save: Path | None, report: Path | None, baseline: Path | None, overwrite: bool) -> None:
     for path in filter(None, (save, report)):
         files.refuse_existing(path, overwrite)
-    earlier = baseline and wb.Run.read(baseline)
-    options["shapes"] = {
-        name: numbers(dims, "--shape") for name, _, dims in (entry.rpartition(":") for entry in shape or ())
-    }
-    with _model(model, url, version, timeout, config, None) as target:
-        data = _read(inputs, target) if inputs else None
-        found: Any = (wb.sweep if sweeps else wb.bench)(
-            target, data, poisson=poisson, duration=duration, requests=requests, **options
-        )
-    runs = found.runs if sweeps else [found]
-    parts = [found] if earlier is None else [found, wb.compare(earlier, found, metric=metric, tolerance=tolerance)]
-    failures = [reason for run in runs for reason in _failures(run, p99_ms)] + [
-        r for c in parts[1:] for r in _regression(c, earlier, found)
-    ]
-    if save:
-        (found.to_csv if sweeps else found.save)(save, overwrite)
-    if report:
-        from ..measure.report import page
-
-        files.write(report, page(parts), overwrite)
-    summaries = [run.summary() | {"explanation": run.explain()} for run in runs]
-    verdicts = {"comparison": vars(parts[1]) | {"verdict": parts[1].verdict}} if parts[1:] else {}
-    summary = ({"runs": summaries} if sweeps else summaries[0]) | verdicts | {"failures": failures}
-    show(as_json, summary, "\n".join([*map(repr, parts), *(f"FAILED: {failure}" for failure in failures)]))
-    raise typer.Exit(1 if failures else 0)
+    runs = [files.local_path(path).resolve() for path in (save, baseline) if path]
+    if report and files.local_path(report).resolve() in runs:
+        raise wb.InputError(f"--report would replace the run in {report}. Give it a file of its own.")
 
 
-def _failures(run: Any, p99_ms: float | None) -> Iterator[str]:
-    if run.errors or run.interrupted or run.unsent:
-        yield f"{run.title}: {', '.join(run.flags)}."
-    if p99_ms is not None and not run.percentile(99) <= p99_ms:
-        yield f"{run.title}: the p99 of {run.percentile(99):.3g} ms is above the limit of {p99_ms:g} ms."
+def _show_verdict(measured: "wb.Run | wb.Sweep", verdict: "Verdict", as_json: bool) -> None:
+    def summary(run: "wb.Run") -> dict[str, Any]:
+        return run.summary() | {"explanation": run.explain()}
 
-
-def _regression(comparison: Any, baseline: Any, run: Any) -> Iterator[str]:
-    """A gate must not pass only because it could not tell."""
-    if any(getattr(baseline, key) != getattr(run, key) for key in ("concurrency", "rate", "batch_size")):
-        yield f"the baseline had another load ({baseline.title}), so the two cannot be compared."
-    elif comparison.doubt or not comparison.interval[0] > 0:
-        yield f"no comparison with the baseline is possible. {comparison.doubt or 'There are too few requests.'}"
-    elif comparison.verdict == "slower":
-        yield f"{comparison.metric} is worse than the baseline's by {abs(comparison.ratio - 1):.0%}."
+    data: dict[str, Any] = (
+        {"runs": list(map(summary, measured.runs))} if isinstance(measured, wb.Sweep) else summary(measured)
+    )
+    lines = [repr(measured)]
+    if verdict.comparison is not None:
+        data["comparison"] = vars(verdict.comparison) | {"verdict": verdict.comparison.verdict}
+        lines.append(repr(verdict.comparison))
+    data["failures"] = verdict.failures
+    lines += [f"FAILED: {failure}" for failure in verdict.failures]
+    show(as_json, data, "\n".join(lines))

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import datetime
+import inspect
+import json
 import platform
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,12 +14,13 @@ import numpy as np
 
 from .. import __version__, runtimes
 from ..display import Progress, number
-from ..errors import InputError, WorkbenchError, positive
+from ..errors import InputError, WorkbenchError, check_options, positive
 from ..model import Model
-from . import cluster, counters
-from .load import Load, Records, drive, warm_up
+from . import cluster
+from .counters import Figures, Meter
+from .load import Columns, Load, Records, check_concurrency, drive, warm_up
 from .run import Run
-from .workload import Workload
+from .workload import OPTIONS, Workload
 
 SHORTEST, LONGEST, SHARED = 1.5, 15.0, 5.0  # seconds: the bounds of a run that stops by itself, and a cluster's default
 
@@ -39,15 +42,27 @@ def bench(
     progress: bool | None = None,
     **options: Any,
 ) -> Run:
-    """Load a model, with `concurrency` requests always in flight (default 1) or at `rate` requests a second.
+    """Send requests to a model, and measure their latency and throughput. An interrupt returns the run so far.
 
-    `data` is what `map` takes; without it, input is made up, with `shapes` for any open axes. The run stops once
-    its figures are steady, unless `duration` (seconds) or `requests` says when. An interrupt returns the part that
-    was done. Other options are for each request: `pad`, `timeout`, `outputs`, `parameters`, `priority`.
+    Args:
+        model: The model to measure.
+        data: The rows to send, as `map` takes them. By default, input is made up.
+        concurrency: How many requests to keep in flight, in a closed loop. Default 1.
+        rate: Requests a second, in an open loop, in place of `concurrency`.
+        poisson: With `rate`, whether requests come due at random. By default they come evenly.
+        duration: Seconds for which to send. By default, the run stops once its figures are steady.
+        requests: How many requests to send at most. By default, there is no limit.
+        batch_size: Rows in each request. Default 1.
+        warmup: Seconds of requests that are not measured. Default 0.3.
+        max_in_flight: With `rate`, the most requests in flight. Default 256, or two for each local worker.
+        shapes: For made-up input, the shape of one row by input name, such as `{"x": [3, 224, 224]}`.
+        executor: A Dask client or a process pool whose workers share the load. By default, this process sends it.
+        progress: Whether to show a bar. By default, in a terminal or a notebook.
+        **options: `pad`, `timeout` (seconds), `outputs`, `parameters` and `priority`, as in `map`.
     """
-    if not isinstance(model, Model):
-        raise InputError(f"expected a Model, such as client['lenet'], got {type(model).__name__}.")
+    check_model(model)
     try:
+        check_options(options, BENCH_OPTIONS)
         positive(
             whole=True, concurrency=concurrency, requests=requests, batch_size=batch_size, max_in_flight=max_in_flight
         )
@@ -56,26 +71,42 @@ def bench(
             raise InputError("give concurrency= for a closed loop or rate= for an open one, not both.")
         if not rate and (poisson or max_in_flight):
             raise InputError("poisson= and max_in_flight= go with rate=.")
+        check_concurrency(model, concurrency or 1)
         most = max_in_flight or (256 if model.transport.remote else 2 * model.transport.in_flight)
         load = Load(int(most if rate else concurrency or 1), rate and float(rate), poisson, duration, requests)
         workload = Workload(model, data, batch_size, shapes, **options)
         if executor is not None:
             load.duration = duration or (None if requests else SHARED)
-            recipe = {"data": workload.data, "batch_size": batch_size, **options}
-            records, server = cluster.spread(executor, model, recipe, load, warmup, progress)
-            return make_run(workload, load, records, server)
+            recipe = {"data": workload.data, "batch_size": batch_size, "shapes": shapes, **options}
+            shares, figures = cluster.spread(executor, model, recipe, load, warmup, progress)
+            return make_run(workload, load, shares, *figures)
         with (
             contextlib.closing(workload.flight()) as flight,
             Progress(model.name, requests, "requests", progress) as bar,
         ):
             if warm_up(workload, flight, load, warmup).interrupted:
                 return make_run(workload, load, [Records(interrupted=True)], {})
-            before = counters.snapshot(model)
-            own = drive(workload, flight, load, _Watcher(workload, load, bar))
-        after = {} if own.interrupted else counters.snapshot(model)
-        return make_run(workload, load, [own], counters.between(model, before, after, len(own.error)))
+            meter = Meter(model)
+            records = drive(workload, flight, load, _Watcher(workload, load, bar))
+            figures = Figures({})
+            try:
+                # Before the flight gives its connections back: behind a proxy, they may lead to other replicas.
+                if not records.interrupted:
+                    figures = meter.figures(len(records.error), records.answered)
+            except KeyboardInterrupt:
+                records.interrupted = True
+        return make_run(workload, load, [records], *figures)
     except WorkbenchError as error:
         raise error.about(f"model {model.name!r}") from None
+
+
+_NAMED = [name for name, option in inspect.signature(bench).parameters.items() if option.kind is option.KEYWORD_ONLY]
+BENCH_OPTIONS = list(dict.fromkeys([*_NAMED, *OPTIONS]))
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, Model):
+        raise InputError(f"expected a Model, such as client['lenet'], got {type(model).__name__}.")
 
 
 class _Watcher:
@@ -93,53 +124,93 @@ class _Watcher:
         self._next = records.elapsed * 1.15
         run = make_run(self._workload, self._load, [records], {})
         failing = len(run) > 0 and run.columns["error"][-max(len(run) // 2, 1) :].all()
-        close = run.uncertainty() <= min(0.025 * 2 ** (records.elapsed // 3), 0.1)  # patience wears thin
+        # Accept a wider interval as the run gets longer.
+        close = run.uncertainty() <= min(0.025 * 2 ** (records.elapsed // 3), 0.1)
         return bool(records.elapsed >= LONGEST or failing or run.overloaded or close)
 
 
-def make_run(workload: Workload, load: Load, shares: Sequence[Records | None], server: dict[str, Any]) -> Run:
-    """One run from the records of one or more workers; None stands for a worker that was lost."""
-    model, config = workload.model, workload.model.signature.config
-    kept = {worker: records for worker, records in enumerate(shares) if records is not None} or {0: Records()}
+def make_run(
+    workload: Workload,
+    load: Load,
+    shares: Sequence[Records | WorkbenchError],
+    server: dict[str, Any],
+    server_missing: str = "",
+) -> Run:
+    """One run from the records of one or more workers. An error stands for a worker that failed or was lost.
+
+    `server` holds Triton's own figures, and `server_missing` says why there are none.
+    """
+    kept = {worker: share for worker, share in enumerate(shares) if isinstance(share, Records)}
+    lost = [share for share in shares if isinstance(share, WorkbenchError)]
     messages = {kind: text for records in kept.values() for kind, text in records.messages.items()}
-    kinds, parts = ["", *messages], []
+    kinds = ["", *messages]
+    rows_sent = len(np.unique(np.concatenate([records.rows for records in kept.values()])))
+    busiest = max(records.cpu / (records.elapsed or 1) for records in kept.values())
+    facts = {
+        "settings": _settings(workload, load, rows_sent, len(shares)),
+        "environment": {
+            "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+            "workbench": __version__,
+            "python": platform.python_version(),
+            "system": f"{platform.system()} {platform.machine()}",
+            "cores": runtimes.cores(),
+        },
+        "input": {
+            "source": workload.source,
+            "fingerprint": workload.fingerprint,
+            "outputs": sorted(workload.call.outputs),
+            "parameters": json.loads(workload.call.parameters),
+        },
+        "server": server,
+        "server_missing": server_missing,
+        "cache_unknown": bool(server_missing) and workload.cached and workload.repeats,
+        "kinds": kinds,
+        "messages": messages,
+        "client_cpu": busiest if workload.model.transport.remote else 0.0,
+        "unsent": sum(records.unsent for records in kept.values()),
+        "capped": any(records.capped for records in kept.values()),
+        "interrupted": any(records.interrupted for records in kept.values()),
+        "lost_workers": len(lost),
+        "worker_error": str(lost[0]) if lost else "",
+    }
+    return Run(_merged(kept, kinds, several_workers=len(shares) > 1), facts)
+
+
+def _merged(kept: dict[int, Records], kinds: list[str], several_workers: bool) -> Columns:
+    """The workers' requests in the order in which they ended, with each error as its place in `kinds`."""
+    parts = []
     for worker, records in kept.items():
         part = records.columns()
         part["error"] = np.array([kinds.index(kind) for kind in records.kinds], np.uint8)[part["error"]]
-        parts.append(part | ({"worker": np.full(len(part["error"]), worker, np.uint16)} if len(shares) > 1 else {}))
-    columns = parts[0]
-    if len(parts) > 1:
-        parts = [part for part in parts if len(part["error"])] or parts
-        columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
-        order = np.argsort(columns["start_s"] + columns["latency_ms"] / 1e3)
-        columns = {name: values[order] for name, values in columns.items()}
-    settings = {
-        **{"model": model.name, "version": model.version, "url": model.transport.url, "data": workload.description},
-        **{"concurrency": None if load.rate else load.concurrency, "rate": load.rate, "poisson": bool(load.poisson)},
-        **{
-            "max_in_flight": load.concurrency,
-            "batch_size": int(workload.size),
-            "shapes": workload.shapes,
-            "workers": len(shares),
-        },
-        **{"duration": load.duration and float(load.duration), "requests": load.requests and int(load.requests)},
+        if several_workers:
+            part["worker"] = np.full(len(part["error"]), worker, np.uint16)
+        parts.append(part)
+    if len(parts) == 1:
+        return parts[0]
+    parts = [part for part in parts if len(part["error"])] or parts
+    columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    order = np.argsort(columns["start_s"] + columns["latency_ms"] / 1e3)
+    return {name: values[order] for name, values in columns.items()}
+
+
+def _settings(workload: Workload, load: Load, rows_sent: int, workers: int) -> dict[str, Any]:
+    model, config = workload.model, workload.model.signature.config
+    return {
+        "model": model.name,
+        "version": model.version,
+        "url": model.transport.url,
+        "data": workload.describe(rows_sent),
+        "concurrency": None if load.rate else load.concurrency,
+        "rate": load.rate,
+        "poisson": bool(load.poisson),
+        "max_in_flight": load.concurrency,
+        "batch_size": workload.size,
+        "shapes": workload.shapes,
+        "workers": workers,
+        "duration": load.duration and float(load.duration),
+        "requests": load.requests and int(load.requests),
         "max_batch_size": model.signature.max_batch_size,
         "dynamic_batching": "dynamic_batching" in config,
         "queue_delay_ms": int(config.get("dynamic_batching", {}).get("max_queue_delay_microseconds", 0)) / 1000,
         "instances": sum(group.get("count", 1) for group in config.get("instance_group", ())),
     }
-    facts = {
-        "settings": settings,
-        "environment": {
-            "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-            **{"workbench": __version__, "python": platform.python_version()},
-            **{"system": f"{platform.system()} {platform.machine()}", "cores": runtimes.cores()},
-        },
-        **{"server": server, "kinds": kinds, "messages": messages},
-        "client_cpu": max(records.cpu / (records.elapsed or 1) for records in kept.values()) * model.transport.remote,
-        "unsent": sum(records.unsent for records in kept.values()),
-        "capped": any(records.capped for records in kept.values()),
-        "interrupted": any(records.interrupted for records in kept.values()),
-        "lost_workers": sum(records is None for records in shares),
-    }
-    return Run(columns, facts)

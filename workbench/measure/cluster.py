@@ -12,7 +12,7 @@ from .. import executors
 from ..display import Progress
 from ..errors import UnavailableError, WorkbenchError
 from ..model import Model
-from . import counters
+from .counters import Figures, Meter
 from .load import Load, Records, drive, warm_up
 from .workload import Workload
 
@@ -25,8 +25,8 @@ def _portion(total: int, count: int, index: int) -> int:
 
 def spread(
     executor: Any, model: Model, recipe: dict[str, Any], load: Load, warmup: float, progress: bool | None
-) -> tuple[list[Records | None], dict[str, Any]]:
-    """Each worker's records, None for one that was lost, and the server's figures. Clocks must agree, as NTP's do."""
+) -> tuple[list[Records | WorkbenchError], Figures]:
+    """Each worker's records or why it has none, and the server's figures. Clocks must agree, as NTP's do."""
     workers = executors.workers(executor)[: min(load.concurrency, load.requests or load.concurrency)]
     count, packed = len(workers), pickle.dumps((model, recipe))
     loads = [
@@ -54,42 +54,49 @@ def spread(
                     bar.update(count - len(waiting))
         except KeyboardInterrupt:
             interrupted = True
-        return [executors.outcome(future) if future.done() else future.cancel() for future in futures], interrupted
+        return [_outcome(future, limit) for future in futures], interrupted
 
     timeout = recipe.get("timeout") or model.transport.timeout
-    began = time.time()
     rehearsal, interrupted = everywhere(None, timeout + 60)  # imports, connects and warms up
     set_up = [seconds for seconds in rehearsal if isinstance(seconds, float)]
     if interrupted:
-        return [Records(interrupted=True)], {}
+        return [Records(interrupted=True)], Figures({})
     if not set_up:
-        failures = [outcome for outcome in rehearsal if isinstance(outcome, WorkbenchError)]
-        raise failures[0] if failures else UnavailableError(f"no worker was ready after {time.time() - began:.0f} s.")
-    before = counters.snapshot(model)
+        raise rehearsal[0]
+    meter = Meter(model)
     limit = 3 * load.duration + 2 * timeout + 60 if load.duration else (load.requests or 1) * timeout + 60
-    outcomes, interrupted = everywhere(time.time() + 0.5 + 2 * max(set_up) + len(packed) * count / 5e7, limit)
-    shares = [outcome if isinstance(outcome, Records) else None for outcome in outcomes]
+    shares, interrupted = everywhere(time.time() + 0.5 + 2 * max(set_up) + len(packed) * count / 5e7, limit)
     if interrupted:
-        return [share or Records(interrupted=True) for share in shares], {}
-    if None in shares:
-        return shares, {}
-    return shares, counters.between(
-        model, before, counters.snapshot(model), sum(len(share.error) for share in shares if share)
-    )
+        return [share if isinstance(share, Records) else Records(interrupted=True) for share in shares], Figures({})
+    kept = [share for share in shares if isinstance(share, Records)]
+    if not kept:
+        raise shares[0]
+    if len(kept) < count:
+        return shares, Figures({}, "they would count the requests of the lost workers")
+    return shares, meter.figures(sum(len(share.error) for share in kept), sum(share.answered for share in kept))
 
 
-def _share(packed: bytes, load: Load, warmup: float, start: float | None) -> Records | float | None:
+def _outcome(future: Any, limit: float) -> Records | float | WorkbenchError:
+    if future.done():
+        return executors.outcome(future)
+    future.cancel()
+    return UnavailableError(f"a worker had not finished after {limit:.0f} s.")
+
+
+def _share(packed: bytes, load: Load, warmup: float, start: float | None) -> Records | float:
     """With no `start`, rehearse, and return how many seconds it took to get ready."""
     began = time.time()
     model, recipe = pickle.loads(packed)
     with contextlib.closing(model.transport):
         workload = Workload(model, **recipe)
+        workload.rewind(int(load.phase * workload.period))  # each worker begins with rows of its own
         with contextlib.closing(workload.flight()) as flight:
             if start is None:
                 ready = time.time() - began
                 warm_up(workload, flight, load, warmup)
                 return ready
-            if time.time() > start + _LATE:
-                return None
+            late = time.time() - start
+            if late > _LATE:
+                raise UnavailableError(f"a worker was ready {late:.1f} s late. Is it busy, or is its clock wrong?")
             time.sleep(max(start - time.time(), 0))
             return drive(workload, flight, load)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -11,15 +12,20 @@ from typing import Any
 import numpy as np
 
 from ..display import Progress, Shown, Table, number
-from ..errors import InputError, positive
+from ..errors import InputError, WorkbenchError, check_options, positive
 from ..model import Model
-from . import stats
+from . import explain, stats
 from .benchmark import make_run
-from .load import Load, drive, warm_up
+from .counters import Meter
+from .likeness import differences
+from .load import Load, Records, check_concurrency, drive, warm_up
 from .run import Run, percent_of
-from .workload import Workload
+from .workload import OPTIONS, Workload, for_both
 
 _BURST, _ROUNDS = 0.04, 20  # seconds for each model's turn, and how many turns come before each look at the result
+_FEWEST_ROUNDS = 6  # for an interval
+_WARM_UP, _DURATION = 0.2, 10.0  # seconds
+_SIDES = ("baseline", "candidate")
 
 
 @dataclass(repr=False)
@@ -45,11 +51,23 @@ class Comparison(Shown):
     def _view(self) -> tuple[Any, ...]:
         unit = "rows/s" if self.metric == "throughput" else "ms"
         title = "Inconclusive" if self.verdict == "inconclusive" else f"The candidate is {self.verdict}"
-        figures = [(name, f"{number(getattr(self, name))} {unit}") for name in ("baseline", "candidate")]
-        change = "Change: {:+.1%} (95% interval {:+.1%} to {:+.1%}).".format(
-            *(x - 1 for x in (self.ratio, *self.interval))
-        )
-        return title, Table(["", self.metric], figures), f"{change} {self.doubt}".strip()
+        figures = [(side, getattr(self, side)) for side in _SIDES]
+        rows = [(side, "unknown" if math.isnan(value) else f"{number(value)} {unit}") for side, value in figures]
+        return title, Table(["", self.metric], rows), f"{self.doubt} {self._change()}".strip()
+
+    def _change(self) -> str:
+        low, high = self.interval
+        if not 0 < self.ratio < math.inf:
+            return ""
+        if low > 0 and high < math.inf:
+            interval = f"95% interval {low - 1:+.1%} to {high - 1:+.1%}"
+        elif low > 0:
+            interval = f"95% interval {low - 1:+.1%} or more"
+        elif high < math.inf:
+            interval = f"95% interval {high - 1:+.1%} or less"
+        else:
+            interval = "too few requests for an interval"
+        return f"Change: {self.ratio - 1:+.1%} ({interval})."
 
 
 def compare(
@@ -60,32 +78,55 @@ def compare(
     metric: str = "p50",
     tolerance: float | None = None,
     concurrency: int = 1,
-    duration: float = 10,
+    duration: float | None = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Comparison:
     """Compare two models in short alternating bursts, so that drift hits both alike; or two runs, or their files.
 
-    A change within `tolerance` gives no verdict: 2% for models, and 5% for runs, which were not made side by side.
-    Models are measured for about `duration` seconds at most. Other options are `bench`'s, for the requests.
+    The verdict is inconclusive if requests failed, a response cache answered, or two runs differ in their model,
+    load or input.
+
+    Args:
+        baseline: A `Model`, or a `Run` or the path of a saved one.
+        candidate: Another of the same kind.
+        data: For models, the rows to send, as `map` takes them. By default, input is made up.
+        metric: "throughput", "mean" or a percentile. Default "p50".
+        tolerance: The change, as a share, that gives no verdict. Default 0.02 for models, and 0.05 for runs, which
+            were not made side by side.
+        concurrency: For models, how many requests to keep in flight. Default 1.
+        duration: For models, the most seconds to take. By default 10, or as long as six rounds take.
+        progress: Whether to show a bar. By default, in a terminal or a notebook.
+        **options: For models, `batch_size`, `shapes`, `pad`, `timeout`, `outputs`, `parameters` and `priority`, as
+            in `bench`.
     """
+    check_options(options, ["metric", "tolerance", "concurrency", "duration", "progress", *OPTIONS])
     percent_of(metric)
     positive(duration=duration, tolerance=tolerance or None)
     positive(whole=True, concurrency=concurrency)
-    pair: list[Any] = [
-        Run.read(side) if isinstance(side, str) or hasattr(side, "__fspath__") else side
-        for side in (baseline, candidate)
-    ]
-    if all(isinstance(side, Run) for side in pair):
-        return of_runs(pair[0], pair[1], metric, 0.05 if tolerance is None else tolerance)
-    if not all(isinstance(side, Model) for side in pair):
+    first, second = (Run.read(side) if isinstance(side, str | os.PathLike) else side for side in (baseline, candidate))
+    if isinstance(first, Run) and isinstance(second, Run):
+        result = of_runs(first, second, metric, 0.05 if tolerance is None else tolerance)
+        doubts = [*differences(first, second), *_cache_doubts([first, second]), result.doubt]
+        result.doubt = " ".join(doubts).strip()
+        return result
+    if not (isinstance(first, Model) and isinstance(second, Model)):
         raise InputError("compare takes two models, or two runs. Make a run of a model with wb.bench.")
-    workloads = [Workload(model, data, **options) for model in pair]
+    workloads = []
+    model = first
+    try:
+        inputs = (None, None) if data is None else for_both(first, second, data, options.get("pad"))
+        for model, rows in zip((first, second), inputs, strict=True):
+            check_concurrency(model, concurrency)
+            workloads.append(Workload(model, rows, **options))
+    except WorkbenchError as error:
+        raise error.about(f"model {model.name!r}") from None
     with Progress("compare", None, "rounds", progress) as bar:
         return _interleaved(workloads, metric, 0.02 if tolerance is None else tolerance, concurrency, duration, bar)
 
 
 def of_runs(baseline: Run, candidate: Run, metric: str, tolerance: float) -> Comparison:
+    """Compare two runs' figures, whether or not the runs are alike."""
     runs = baseline, candidate
     with np.errstate(all="ignore"):
         (a, a_low, a_high), (b, b_low, b_high) = (np.log([run.value(metric), *run.interval(metric)]) for run in runs)
@@ -101,44 +142,90 @@ def _failures(errors: list[int]) -> str:
     return "Requests failed: {} of the baseline's, {} of the candidate's.".format(*errors) if any(errors) else ""
 
 
+def _cache_doubts(runs: list[Run]) -> list[str]:
+    """Of the baseline's run and the candidate's."""
+    return [f"In the {side}: {next(explain.cache(run))}" for side, run in zip(_SIDES, runs, strict=True) if run.cached]
+
+
 def _interleaved(
-    workloads: list[Workload], metric: str, tolerance: float, concurrency: int, duration: float, bar: Progress
+    workloads: list[Workload], metric: str, tolerance: float, concurrency: int, duration: float | None, bar: Progress
 ) -> Comparison:
+    seconds = duration or _DURATION
+    deadline = time.monotonic() + seconds
     values: list[list[float]] = []
-    errors, result = [0, 0], Comparison(metric, math.nan, math.nan, math.nan, stats.UNKNOWN, tolerance)
+    bursts: list[list[Records]] = [[], []]
+    doubts: list[str] = []
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
         flights = [stack.enter_context(contextlib.closing(workload.flight())) for workload in workloads]
-        warm = [warm_up(*side, Load(concurrency), 0.2) for side in zip(workloads, flights, strict=True)]
-        if any(records.interrupted for records in warm):
-            raise KeyboardInterrupt
-        # Both get the same requests in each round, and enough of them for the percentile.
-        speed = min(len(records.error) / records.elapsed for records in warm)
-        load = Load(
-            concurrency,
-            requests=math.ceil(max(speed * _BURST, 3 * concurrency, 100 / (100 - (percent_of(metric) or 50)))),
-        )
-        deadline = time.monotonic() + duration
+        speeds = []
+        for workload, flight in zip(workloads, flights, strict=True):
+            warm = warm_up(workload, flight, Load(concurrency), min(_WARM_UP, seconds / 10))
+            if warm.interrupted:
+                raise KeyboardInterrupt
+            speeds.append(len(warm.error) / warm.elapsed)
+        meters = []
+        if any(workload.cached for workload in workloads):
+            meters = [Meter(workload.model) for workload in workloads]
+            doubts = ["It was interrupted before the response cache's share was known."]
+        count = _burst_size(min(speeds), metric, concurrency, duration)
+
+        def burst(side: int) -> float:
+            """One model's turn. Both get the same requests in a round."""
+            left = max(deadline - time.monotonic(), 1e-9) if duration else None
+            load = Load(concurrency, duration=left, requests=count)
+            workloads[side].rewind(len(values) * count)
+            records = drive(workloads[side], flights[side], load)
+            if records.interrupted:
+                raise KeyboardInterrupt
+            bursts[side].append(records)
+            return make_run(workloads[side], load, [records], {}).value(metric)
+
         while True:
-            pair = [math.nan, math.nan]
-            for side in (0, 1) if len(values) % 2 else (1, 0):
-                workloads[side].rewind(len(values) * (load.requests or 0))
-                run = make_run(workloads[side], load, [drive(workloads[side], flights[side], load)], {})
-                if run.interrupted:
-                    raise KeyboardInterrupt
-                pair[side], errors[side] = run.value(metric), errors[side] + run.errors
-            values.append(pair)
-            bar.update(len(values))
-            late = time.monotonic() > deadline
-            if len(values) >= 6:
-                result = _paired(np.array(values), metric, tolerance)
-                sharp = result.interval[1] / result.interval[0] < 1.05
-                clear = max(result.interval[0], 1 / result.interval[1]) > 1.05 + tolerance
-                if late or (len(values) % _ROUNDS == 0 and (sharp or clear)):
-                    break
-            if any(errors):
+            pair = {side: burst(side) for side in ((0, 1) if len(values) % 2 else (1, 0))}
+            if any(len(side[-1].error) < count for side in bursts):  # the time ran out
                 break
-    result.doubt = _failures(errors)
+            values.append([pair[0], pair[1]])
+            bar.update(len(values))
+            failed = any(side[-1].messages for side in bursts)
+            if failed or (len(values) >= _FEWEST_ROUNDS and time.monotonic() > deadline):
+                break
+            if len(values) % _ROUNDS == 0 and _settled(_paired(np.array(values), metric, tolerance)):
+                break
+        if meters:
+            runs = [_whole(*side) for side in zip(workloads, bursts, meters, strict=True)]
+            doubts = _cache_doubts(runs)
+
+    errors = [sum(len(records.error) - records.answered for records in side) for side in bursts]
+    if any(errors):
+        doubts.append(_failures(errors))
+    if len(values) >= _FEWEST_ROUNDS:
+        result = _paired(np.array(values), metric, tolerance)
+    else:
+        first, second = np.median(values, axis=0).tolist() if values else stats.UNKNOWN
+        result = Comparison(metric, first, second, second / first if first else math.nan, stats.UNKNOWN, tolerance)
+        doubts = doubts or [f"A verdict needs {_FEWEST_ROUNDS} rounds, and {len(values)} ran. Raise duration=."]
+    result.doubt = " ".join(doubts)
     return result
+
+
+def _burst_size(speed: float, metric: str, concurrency: int, duration: float | None) -> int:
+    """How many requests a turn has, at `speed` requests a second: enough for the percentile, and to fill the loop."""
+    count = max(speed * _BURST, 3 * concurrency)
+    if duration:
+        count = min(count, speed * duration / (4 * _FEWEST_ROUNDS))
+    return math.ceil(max(count, concurrency, 100 / (100 - (percent_of(metric) or 50))))
+
+
+def _settled(result: Comparison) -> bool:
+    """Whether more rounds would not change the verdict."""
+    low, high = result.interval
+    return high / low < 1.05 or max(low, 1 / high) > 1.05 + result.tolerance
+
+
+def _whole(workload: Workload, bursts: list[Records], meter: Meter) -> Run:
+    """All of one model's turns as one run, with the server's figures."""
+    figures = meter.figures(sum(len(each.error) for each in bursts), sum(each.answered for each in bursts))
+    return make_run(workload, Load(1), bursts, *figures)
 
 
 def _paired(values: np.ndarray, metric: str, tolerance: float) -> Comparison:

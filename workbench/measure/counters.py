@@ -2,49 +2,130 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+import time
 from collections import Counter
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
-from ..client import STAGES, counters
 from ..errors import WorkbenchError
 from ..model import Model
 
-Snapshot = dict[str, Counter[str]]
+STAGES = {"queue": "queue", "input": "compute_input", "compute": "compute_infer", "output": "compute_output"}
+_READINGS = 4  # in a row, so that a proxy shows the counters of several replicas
+_TIMEOUT = 5
+_LAG = 0.1  # seconds; Triton counts a request just after it answers
 
 
-def _steps(model: Model) -> list[str]:
-    return [step["model_name"] for step in model.signature.config.get("ensemble_scheduling", {}).get("step", ())]
+def read_entry(entry: Mapping[str, Any]) -> dict[str, int]:
+    """One model version's statistics, flat. Times are sums in nanoseconds. `requests` includes `cache_hits`."""
+    stats = entry.get("inference_stats", {})
+
+    def read(key: str, field: str) -> int:
+        return int(stats.get(key, {}).get(field, 0))
+
+    return {
+        **{stage: read(key, "ns") for stage, key in STAGES.items()},
+        "total": read("success", "ns"),
+        "requests": read("success", "count"),
+        "failed": read("fail", "count"),
+        "cache_hits": read("cache_hit", "count"),
+        "inferences": int(entry.get("inference_count", 0)),
+        "executions": int(entry.get("execution_count", 0)),
+    }
 
 
-def snapshot(model: Model) -> Snapshot:
-    """The counters of a model and its steps, or nothing where there are none to be had."""
-    found: Snapshot = {}
-    try:
-        for name in dict.fromkeys([model.name, *_steps(model)]):
-            version = str(model.version or "") if name == model.name else ""
-            entries = model.transport.ask("ModelStatistics", 5, name=name, version=version).get("model_stats", ())
-            found[name] = sum((Counter(counters(entry)) for entry in entries), Counter())
-    except WorkbenchError:
-        return {}
-    return found
+def _steps(model: Model, config: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """The name and config of each step of an ensemble, at any depth. A config that cannot be read is empty."""
+    for step in config.get("ensemble_scheduling", {}).get("step", ()):
+        name, version = step["model_name"], int(step.get("model_version", -1))
+        inner: Mapping[str, Any] = {}
+        with contextlib.suppress(WorkbenchError):
+            answer = model.transport.ask(
+                "ModelConfig", _TIMEOUT, name=name, version=str(version) if version > 0 else ""
+            )
+            inner = answer.get("config", {})
+        yield name, inner
+        yield from _steps(model, inner)
 
 
-def between(model: Model, before: Snapshot, after: Snapshot, ours: int) -> dict[str, Any]:
-    """Mean times for each request, the batch size achieved, and how many requests were not among `ours`."""
-    if not before or not after or any(before[name] - after[name] for name in after):  # a reload resets the counters
-        return {}
-    figures, others, steps = {}, 0, _steps(model)
-    for name in after:
-        gained = after[name] - before[name]
-        if not gained["requests"]:
+def has_cache(model: Model) -> bool:
+    """Whether the config of a served model, or of one of its steps, turns the response cache on."""
+    if not model.transport.remote:
+        return False
+    own = model.signature.config
+    configs = [own, *(config for _, config in _steps(model, own))]
+    return any(config.get("response_cache", {}).get("enable") for config in configs)
+
+
+class Figures(NamedTuple):
+    values: dict[str, Any]  # what `Run.server` holds
+    missing: str = ""  # why there are none
+
+
+class Meter:
+    """Reads the counters of a model and its steps when it is made, and again in `figures`."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._steps = [name for name, _ in _steps(model, model.signature.config)]
+        self._readings: list[Counter[str]] = []  # of the model itself, oldest first
+        self._before = self._snapshot()
+
+    def _read(self, name: str, version: str = "") -> Counter[str]:
+        answer = self._model.transport.ask("ModelStatistics", _TIMEOUT, name=name, version=version)
+        return sum((Counter(read_entry(entry)) for entry in answer.get("model_stats", ())), Counter())
+
+    def _snapshot(self) -> dict[str, Counter[str]]:
+        """The counters by model name, or nothing where there are none to be had."""
+        model = self._model
+        try:
+            self._readings += [self._read(model.name, str(model.version or "")) for _ in range(_READINGS)]
+            return {model.name: self._readings[-1]} | {name: self._read(name) for name in self._steps}
+        except WorkbenchError:
             return {}
-        figures[name] = {f"{stage}_ms": gained[stage] / 1e6 / gained["requests"] for stage in (*STAGES, "total")}
-        figures[name]["batch_size"] = gained["inferences"] / max(gained["executions"], 1)
-        if name == model.name or not model.signature.decoupled:
-            others = max(others, gained["requests"] + gained["failed"] - ours * max(steps.count(name), 1))
-    # Triton counts a request just after it answers, so a few of the warm-up's can fall inside.
-    others = others if others > 2 + ours * 0.002 else 0
-    own = figures.pop(model.name)
-    if steps:  # an ensemble's own queue time leaves out the wait at each step
-        own["queue_ms"] = max(own["total_ms"] - sum(own[f"{stage}_ms"] for stage in STAGES if stage != "queue"), 0)
-    return own | {"steps": figures, "other_requests": others}
+
+    def figures(self, sent: int, answered: int) -> Figures:
+        """Mean times, the batch size and the cache's share, for a run that `sent` requests and had some `answered`."""
+        name, before = self._model.name, self._before
+        after = self._snapshot() if before else {}
+        if after and after[name]["requests"] - before[name]["requests"] < answered:
+            time.sleep(_LAG)
+            after = self._snapshot()
+        if not after:
+            return Figures({}, "the server gave no statistics" if self._model.transport.remote else "")
+        pairs = [*itertools.pairwise(self._readings), *((before[step], after[step]) for step in after)]
+        if any(earlier - later for earlier, later in pairs):
+            return Figures({}, "the counters went down, so several replicas answer here, or the model was reloaded")
+        gained = {step: after[step] - before[step] for step in after}
+        counted = gained[name]["requests"]
+        # A decoupled model's request is counted when `execute` returns, which may be long after its last reply.
+        if counted < 0.9 * answered - 1 and not self._model.signature.decoupled:
+            return Figures(
+                {}, f"the server counted {counted:,} of {answered:,} answers, so several replicas may answer here"
+            )
+        if not counted:
+            return Figures({}, "the server counted no answer")
+        own = _means(gained[name])
+        steps = {step: _means(gained[step]) for step in self._steps if gained[step]["requests"]}
+        if steps:  # an ensemble's own queue time leaves out the wait at each step
+            working = sum(own[f"{stage}_ms"] for stage in STAGES if stage != "queue")
+            own["queue_ms"] = max(own["total_ms"] - working, 0)
+        return Figures(own | {"steps": steps, "other_requests": self._others(gained, sent)})
+
+    def _others(self, gained: dict[str, Counter[str]], sent: int) -> int:
+        """How many of the counted requests were not ours."""
+        # A decoupled step calls the next one any number of times.
+        names = [self._model.name] if self._model.signature.decoupled else list(gained)
+        others = max(
+            gained[name]["requests"] + gained[name]["failed"] - sent * max(self._steps.count(name), 1) for name in names
+        )
+        return others if others > 2 + sent * 0.002 else 0  # a few of the warm-up's can be counted late
+
+
+def _means(gained: Counter[str]) -> dict[str, float]:
+    means = {f"{stage}_ms": gained[stage] / 1e6 / gained["requests"] for stage in (*STAGES, "total")}
+    means["batch_size"] = gained["inferences"] / max(gained["executions"], 1)
+    means["cache_hit_rate"] = gained["cache_hits"] / gained["requests"]
+    return means

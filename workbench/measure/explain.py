@@ -14,11 +14,13 @@ if TYPE_CHECKING:
 
 
 def sentences(run: Run) -> Iterator[str]:
+    yield from cache(run)
     yield from _doubts(run)
     if len(run.latencies):
         yield from _where_time_goes(run)
         yield from _batching(run)
-    if "replies" in run.columns and (firsts := _known(run.columns["first_reply_ms"])).size:
+    if run.streams and _known(run.columns["first_reply_ms"]).size:
+        firsts = _known(run.columns["first_reply_ms"])
         gaps = _known(run.columns["between_replies_ms"])
         later = f", and later ones {number(np.median(gaps))} ms apart" if gaps.size else ""
         yield f"The first reply typically comes after {number(np.median(firsts))} ms{later}."
@@ -29,11 +31,26 @@ def _known(values: np.ndarray) -> np.ndarray:
     return values[~np.isnan(values)]
 
 
+def cache(run: Run) -> Iterator[str]:
+    """What Triton's response cache had to do with a run."""
+    for name, rate in run.cache_hit_rates.items():
+        yield f"The response cache answered {number(100 * rate)}% of the requests to {name}."
+    if run.facts.get("cache_unknown"):
+        yield "The response cache is on, and the server did not say how many requests it answered."
+    if run.cached:
+        yield (
+            "These figures are not the model's own: turn response_cache off in the config, or send only rows "
+            "that the server has not seen."
+        )
+
+
 def _doubts(run: Run) -> Iterator[str]:
     if run.interrupted:
         yield "The run was interrupted; these are the requests that had ended."
     if run.lost_workers:
         yield f"{run.lost_workers} of {run.settings['workers']} workers were lost, and their requests are missing."
+        if run.facts.get("worker_error"):
+            yield f"The first gave: {run.facts['worker_error']}"
     for kind, count in run.errors_by_kind.items():
         yield f"{count:,} of {len(run):,} requests failed ({kind}), the first with: {run.facts['messages'][kind]}"
     if run.overloaded:
@@ -57,13 +74,17 @@ def _doubts(run: Run) -> Iterator[str]:
             f"The client is the limit: it was busy {min(run.facts['client_cpu'], 1):.0%} of the time, so the server "
             "may do more. Spread the load with executor=, or send batches."
         )
-    if others := run.server.get("other_requests"):
+    if run.server.get("other_requests"):
+        others = run.server["other_requests"]
         yield f"The server counted {others:,} requests from others, which share the model and its figures."
+    if run.facts.get("server_missing"):
+        yield f"There are no server figures: {run.facts['server_missing']}."
 
 
 def _where_time_goes(run: Run) -> Iterator[str]:
+    """Triton's means can be set against ours only if they cover the same requests, from start to end."""
     server = run.server
-    if not server:
+    if not server or run.cached or server.get("other_requests"):
         return
     mean, sent = run.value("mean"), float(run.columns["from_send_ms"][run.columns["error"] == 0].mean(dtype=float))
     steps, queue = server.get("steps", {}), server["queue_ms"]
@@ -74,6 +95,9 @@ def _where_time_goes(run: Run) -> Iterator[str]:
         "in the network, the server's front end and the client": sent - server["total_ms"],
     }
     place = max(parts, key=parts.__getitem__)
+    if run.streams and not ("waiting" in place and parts[place] > mean / 2):
+        yield "Triton's times for a decoupled model end when its execute returns, and leave out any later replies."
+        return
     yield f"The largest part of a request's time, {min(parts[place] / mean, 1):.0%}, is spent {place}."
     if "queue" in place:
         delay = run.settings.get("queue_delay_ms", 0)
@@ -81,13 +105,15 @@ def _where_time_goes(run: Run) -> Iterator[str]:
             yield f"That is mostly the queue delay of {delay:g} ms, spent waiting for a fuller batch."
         else:
             yield "More load would only add waiting; more instances or larger batches may add throughput."
-    if steps:
+    if steps and not run.streams:
         slowest = max(steps, key=lambda name: steps[name]["compute_ms"])
         yield f"The slowest step is {slowest}, at {number(steps[slowest]['compute_ms'])} ms."
 
 
 def _batching(run: Run) -> Iterator[str]:
     settings, achieved = run.settings, run.server.get("batch_size")
+    if run.cached or run.streams:
+        return
     if not achieved or run.server.get("steps") or settings.get("max_batch_size", 0) <= run.batch_size:
         return
     crowded = run.server["queue_ms"] > run.server["compute_ms"] and (run.rate or run.concurrency > 2)

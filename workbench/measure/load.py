@@ -12,12 +12,23 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import ConnectionLost, WorkbenchError
+from ..errors import ConnectionLost, InputError, WorkbenchError
+from ..model import Model
 from ..transports.base import Flight
 from .workload import Workload
 
 Columns = dict[str, np.ndarray]
 _TICK = 0.1
+_FIRST_ROUND = 8  # requests
+_MOST_CONNECTIONS, _MOST_THREADS = 2**16, 2**12
+
+
+def check_concurrency(model: Model, concurrency: int) -> None:
+    """Refuse more requests in flight than a machine has ports or threads for."""
+    threads = model.signature.decoupled or not model.transport.remote
+    most = _MOST_THREADS if threads else _MOST_CONNECTIONS
+    if concurrency > most:
+        raise InputError(f"concurrency={concurrency} is more than one process can keep in flight. Use at most {most}.")
 
 
 def pace(rate: float, poisson: bool = False, phase: float = 0, seed: int = 0) -> Iterator[float]:
@@ -52,7 +63,13 @@ class Records:
         self.messages: dict[str, str] = {}
         self.elapsed = self.cpu = 0.0
         self.unsent = 0
+        self.rows = np.empty(0, np.int64)  # the different rows that were sent, by their numbers in the sample
         self.capped, self.interrupted = False, interrupted
+
+    @property
+    def answered(self) -> int:
+        """How many requests succeeded."""
+        return self.error.count(0)
 
     def code(self, error: WorkbenchError) -> int:
         if error.kind not in self.messages:
@@ -117,6 +134,7 @@ def drive(workload: Workload, flight: Flight, load: Load, enough: Callable[[Reco
     except KeyboardInterrupt:
         records.interrupted = True
     records.elapsed, records.cpu = clock() - origin, time.process_time() - cpu
+    records.rows = workload.note_sent(len(records.error) + flight.pending)
     return records
 
 
@@ -145,10 +163,17 @@ def _record(records: Records, workload: Workload, landed: list[Any], origin: flo
 
 
 def warm_up(workload: Workload, flight: Flight, load: Load, seconds: float) -> Records:
-    """Open the connections and wake the model: for `seconds`, and for two requests in each slot at least."""
-    concurrency = min(load.concurrency, 4) if load.rate else load.concurrency
+    """Open the connections and wake the model, for about `seconds`.
 
-    def enough(records: Records) -> bool:
-        return records.elapsed >= seconds and (len(records.error) > 2 * concurrency or bool(records.messages))
-
-    return drive(workload, flight, Load(concurrency), enough) if seconds else Records()
+    Every request in flight has to be waited for. So a small first round shows the model's pace, and the rest keeps
+    no more in flight than the model answers in that time.
+    """
+    if not seconds:
+        return Records()
+    most = min(load.concurrency, 4) if load.rate else load.concurrency
+    few = min(most, _FIRST_ROUND)
+    first = drive(workload, flight, Load(few, requests=few))
+    if first.interrupted or first.elapsed > 5 * seconds:
+        return first
+    width = min(max(int(2 * seconds * few / first.elapsed), few), most)
+    return drive(workload, flight, Load(width, duration=seconds))

@@ -21,6 +21,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+_CACHED = 0.01  # the share of answers from a cache above which a run is not of the model alone
+
+
 def percent_of(metric: str) -> float | None:
     """99 for "p99"; None for "mean" and "throughput"."""
     if match := re.fullmatch(r"p(\d\d?(\.\d+)?)", str(metric)):
@@ -42,6 +45,7 @@ class Run(Shown):
         self.unsent: int = facts.get("unsent", 0)
         self.lost_workers: int = facts.get("lost_workers", 0)
         self.concurrency, self.rate, self.batch_size = (self.settings[k] for k in ("concurrency", "rate", "batch_size"))
+        self.streams = "replies" in columns  # whether the model is decoupled
         self._ok = columns["error"] == 0
         self.latencies: np.ndarray = columns["latency_ms"][self._ok]
         self.errors = len(self._ok) - len(self.latencies)
@@ -121,7 +125,28 @@ class Run(Shown):
 
     @cached_property
     def steady(self) -> bool:
-        return self.uncertainty() <= 0.1 and not self.stall_ms and not self.overloaded
+        return (self.uncertainty() <= 0.1 or self._even()) and not self.stall_ms and not self.overloaded
+
+    def _even(self) -> bool:
+        """Whether no latency is 10% above the median, and few are 10% below it, once the loop is full.
+
+        A slow model gives too few requests, or too few batches, for an interval. It is steady all the same.
+        """
+        order = np.argsort(self.columns["start_s"][self._ok])
+        settled = self.latencies[order][self.concurrency or 0 :]
+        median = self.percentile(50)
+        return len(settled) >= 2 and bool(settled.max() <= 1.1 * median and np.quantile(settled, 0.25) >= 0.9 * median)
+
+    @property
+    def cache_hit_rates(self) -> dict[str, float]:
+        """The share of requests that Triton's response cache answered, for the model and each step that had hits."""
+        figures = {self.settings["model"]: self.server, **self.server.get("steps", {})}
+        return {name: each["cache_hit_rate"] for name, each in figures.items() if each.get("cache_hit_rate")}
+
+    @property
+    def cached(self) -> bool:
+        """Whether a response cache gave over 1% of the answers, or could have while the server gave no figures."""
+        return self.facts.get("cache_unknown", False) or max(self.cache_hit_rates.values(), default=0) > _CACHED
 
     @property
     def client_bound(self) -> bool:
@@ -138,6 +163,7 @@ class Run(Shown):
         """In a word each, the reasons not to take the figures at face value."""
         raised = {
             "errors": self.errors,
+            "cache": self.cached,
             "overloaded": self.overloaded,
             "stalled": self.stall_ms,
             "unsteady": not self.steady and not self.stall_ms and not self.overloaded,
@@ -163,11 +189,20 @@ class Run(Shown):
         percentiles = {f"p{percent}_ms": self.percentile(percent) for percent in (50, 90, 95, 99)}
         stages = {key: value for key, value in self.server.items() if key.endswith("_ms")}
         return {
-            **{"concurrency": self.concurrency, "rate": self.rate, "batch_size": self.batch_size},
-            **{"throughput": self.throughput, "mean_ms": self.value("mean"), **percentiles},
-            **{"requests": len(self), "errors": self.errors, "p99_reliable": self.reliable(99), "steady": self.steady},
+            "concurrency": self.concurrency,
+            "rate": self.rate,
+            "batch_size": self.batch_size,
+            "throughput": self.throughput,
+            "mean_ms": self.value("mean"),
+            **percentiles,
+            "requests": len(self),
+            "errors": self.errors,
+            "p99_reliable": self.reliable(99),
+            "steady": self.steady,
             **stages,
-            **{"server_batch": self.server.get("batch_size", math.nan), "flags": ", ".join(self.flags)},
+            "server_batch": self.server.get("batch_size", math.nan),
+            "cache_hit_rate": max(self.cache_hit_rates.values(), default=math.nan),
+            "flags": ", ".join(self.flags),
         }
 
     def explain(self) -> str:
@@ -175,9 +210,18 @@ class Run(Shown):
         return " ".join(sentences(self))
 
     @property
+    def load(self) -> str:
+        """The load in words, such as "8 in flight, batches of 4"."""
+        parts = [f"{number(self.rate)} requests/s" if self.rate else f"{self.concurrency} in flight"]
+        if self.settings.get("poisson"):
+            parts.append("at random")
+        if self.batch_size > 1:
+            parts.append(f"batches of {self.batch_size}")
+        return ", ".join(parts)
+
+    @property
     def title(self) -> str:
-        load = f"{number(self.rate)} requests/s" if self.rate else f"{self.concurrency} in flight"
-        return f"{self.settings['model']}, {load}" + f", batches of {self.batch_size}" * (self.batch_size > 1)
+        return f"{self.settings['model']}, {self.load}"
 
     def plot(self, ax: Any = None) -> Any:
         """The latency histogram, percentiles and timeline; given one `ax`, the histogram alone."""
@@ -196,21 +240,22 @@ class Run(Shown):
     def read(cls, path: StrPath) -> Run:
         return cls(*storage.read(path))
 
-    def _view(self) -> tuple[Any, ...]:
-        def row(metric: str) -> tuple[str, str, str]:
-            low, high = self.interval(metric)
-            percent, unit = percent_of(metric), "rows/s" if metric == "throughput" else "ms"
-            mark = " (too few samples)" * (percent is not None and not self.reliable(percent))
-            span = (
-                "-"
-                if math.isnan(low)
-                else f"{number(low)} to {number(high)}"
-                if high < math.inf
-                else f"{number(low)} or more"
-            )
-            return metric, f"{number(self.value(metric))} {unit}{mark}", span
+    def _figure(self, metric: str) -> tuple[str, str, str]:
+        """A metric's name, value and interval, in words where there is no number."""
+        if not len(self.latencies):
+            return metric, "no request succeeded", ""
+        percent = percent_of(metric)
+        value = f"{number(self.value(metric))} {'rows/s' if metric == 'throughput' else 'ms'}"
+        if percent is not None and not self.reliable(percent):
+            value += " (too few samples)"
+        low, high = self.interval(metric)
+        if math.isnan(low):
+            return metric, value, "too few requests"
+        return metric, value, f"{number(low)} to {number(high)}" if high < math.inf else f"{number(low)} or more"
 
-        figures = Table(["", "value", "95% interval"], [row(metric) for metric in ("throughput", "p50", "p90", "p99")])
+    def _view(self) -> tuple[Any, ...]:
+        metrics = ("throughput", "p50", "p90", "p99")
+        figures = Table(["", "value", "95% interval"], [self._figure(metric) for metric in metrics])
         stages = ("queue_ms", "input_ms", "compute_ms", "output_ms", "batch_size")
         steps = [(name, *(step[key] for key in stages)) for name, step in self.server.get("steps", {}).items()]
         if self.server and not steps:

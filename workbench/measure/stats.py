@@ -9,6 +9,7 @@ import numpy as np
 BLOCKS = 10
 TAIL_SAMPLES = 10  # how many samples must lie beyond a percentile for it to mean much
 UNKNOWN = (math.nan, math.nan)
+_SHOWN_PERCENTILES = (50, 90, 95, 99)
 
 
 def student(degrees: int) -> float:
@@ -41,9 +42,16 @@ def mean_interval(values: np.ndarray) -> tuple[float, float]:
 
 
 def percentile_interval(values: np.ndarray, percent: float) -> tuple[float, float]:
-    """The interval of the share of samples below the percentile, mapped back to values (Woodruff's method)."""
+    """A percentile is no smaller than those below it, and so neither are its bounds."""
     if len(values) < 2 * BLOCKS:
         return UNKNOWN
+    lower = [other for other in _SHOWN_PERCENTILES if other < percent]
+    lows, highs = zip(*(_woodruff(values, each) for each in (*lower, percent)), strict=True)
+    return max(lows), max(highs)
+
+
+def _woodruff(values: np.ndarray, percent: float) -> tuple[float, float]:
+    """The interval of the share of samples below the percentile, mapped back to values (Woodruff's method)."""
     share = percent / 100
     independent = 1.96 * math.sqrt(share * (1 - share) / len(values))
     half = max(margin(_block_means(values <= np.quantile(values, share))), independent)
@@ -61,7 +69,12 @@ def longest_stall(sent: np.ndarray, ended: np.ndarray) -> float:
     waits = np.sort(ended - np.maximum(oldest, np.concatenate([[0], ended[:-1]])))
     others = waits[: -min(3, len(waits) // 5)]
     usual = others[np.searchsorted(np.cumsum(others), others.sum() * 0.9)] if others.sum() > 0 else 0
-    if waits[-1] > max(0.15, 4 * usual):
-        return float(waits[-1])
-    held = ended - sent[order]  # one instance can stall while the others answer
+    held = ended - sent[order]
+    longest = float(waits[-1])
+    # A slow model is silent for as long as its quickest answer takes. One that answers whole batches at once is
+    # silent for nearly all of a short run, and then a silence stands out only against the usual latency.
+    stands_out = others.sum() > longest or longest > 2 * np.median(held)
+    if longest > max(0.15, 4 * usual, 2 * held.min()) and stands_out:
+        return longest
+    # One instance can stall while the others answer.
     return float(held.max()) if held.max() > 0.25 + 5 * np.quantile(held, 0.9) else 0.0

@@ -24,7 +24,7 @@ def save(requests: Any, facts: dict[str, Any], path: StrPath, overwrite: bool) -
     table = pa.Table.from_pandas(requests, preserve_index=False)
     with files.atomic(path, overwrite) as scratch:
         pq.write_table(table.replace_schema_metadata({_KEY: json.dumps({"format": FORMAT, **facts})}), scratch)
-    return Path(path)
+    return files.local_path(path)
 
 
 def read(path: StrPath) -> tuple[Columns, dict[str, Any]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import io
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,17 +13,20 @@ import numpy as np
 
 from .. import files
 from ..display import Shown, Table, number
-from ..errors import InputError, positive
+from ..errors import InputError, WorkbenchError, check_options, positive
 from ..files import StrPath
 from ..model import Model
-from .benchmark import bench
+from .benchmark import BENCH_OPTIONS, bench, check_model
+from .load import check_concurrency
 from .run import Run
+from .sampling import check_request
+from .workload import by_name
 
 if TYPE_CHECKING:
     import pandas as pd
 
 _LEVELS = {"concurrency": "Concurrency", "rate": "Request Rate", "batch_size": "Batch Size"}
-_SPOILT = {"errors", "overloaded", "stalled", "interrupted", "lost workers"}
+_SPOILT = {"errors", "cache", "overloaded", "stalled", "interrupted", "lost workers"}
 _STAGES = {
     "Queue": "queue_ms",
     "Compute Input": "input_ms",
@@ -32,10 +36,14 @@ _STAGES = {
 
 
 class Sweep(Shown):
-    """The runs of a sweep. `over` names what varied."""
+    """The runs of a sweep. `over` names what varied, and `interrupted` says whether it was cut short."""
 
-    def __init__(self, over: str, runs: Sequence[Run]) -> None:
+    def __init__(self, over: str, runs: Sequence[Run], interrupted: bool = False) -> None:
         self.over, self.runs = over, list(runs)
+        self.interrupted = interrupted or any(run.interrupted for run in self.runs)
+
+    def _level(self, run: Run) -> float:
+        return getattr(run, self.over)
 
     @property
     def table(self) -> pd.DataFrame:
@@ -51,29 +59,34 @@ class Sweep(Shown):
 
     @property
     def best(self) -> Run | None:
-        """The run with the most throughput, among those with no errors, stall or overload."""
+        """The run with the most throughput, among those with no errors, cache hits, stall or overload."""
         return max(self._sound(), key=lambda run: run.throughput, default=None)
 
     @property
     def knee(self) -> Run | None:
-        """The lightest load that gives 90% of the best throughput: more mostly adds waiting."""
-        top = self.best.throughput if self.best else 0
-        return min(
-            (run for run in self._sound() if run.throughput >= 0.9 * top),
-            key=lambda run: getattr(run, self.over),
-            default=None,
-        )
+        """The lightest load that gives 90% of the best throughput, or None if throughput was still rising."""
+        best, sound = self.best, self._sound()
+        if best is None:
+            return None
+        knee = min((run for run in sound if run.throughput >= 0.9 * best.throughput), key=self._level)
+        heaviest = max((run for run in self.runs if not run.interrupted), key=self._level)
+        if heaviest not in sound:
+            return knee
+        more_load = self._level(heaviest) / self._level(knee) - 1
+        more_throughput = heaviest.throughput / knee.throughput - 1
+        return knee if more_load > 0 and more_throughput < more_load / 2 else None
 
     def _times(self, run: Run) -> dict[str, float]:
-        """A request's mean time in milliseconds, by where it is spent."""
-        inside = {name: run.server.get(key, 0.0) for name, key in _STAGES.items()}
-        return {"Network": max(run.value("mean") - sum(inside.values()), 0), **inside}
+        """A request's mean time in milliseconds, by where it is spent; NaN where Triton's figures do not tell."""
+        inside = {name: run.server.get(key, math.nan) for name, key in _STAGES.items()}
+        outside = run.value("mean") - sum(inside.values())
+        return {"Network": math.nan if run.streams else float(np.maximum(outside, 0)), **inside}
 
     def plot(self, ax: Any = None) -> Any:
         """Latency against throughput with its knee, and where the time goes; given one `ax`, the curve alone."""
         from .. import plot
 
-        served = all(run.server for run in self.runs)
+        served = all(run.server and not run.streams for run in self.runs)
         axes = plot.panels(1 + served, self._title()) if ax is None else np.ravel(ax)
         levels = [f"{getattr(run, self.over):g}" for run in self.runs]
         knee = self.knee
@@ -85,10 +98,10 @@ class Sweep(Shown):
             flagged=[bool(_SPOILT.intersection(run.flags)) for run in self.runs],
             ax=axes[0],
         )
-        for axis in axes[1:2]:
+        if served and len(axes) > 1:
             names = ("network and client", "queue", "input", "compute", "output")
             times = np.transpose([list(self._times(run).values()) for run in self.runs])
-            plot.breakdown(levels, dict(zip(names, times, strict=True)), self.over.replace("_", " "), ax=axis)
+            plot.breakdown(levels, dict(zip(names, times, strict=True)), self.over.replace("_", " "), ax=axes[1])
         return axes[0]
 
     def to_csv(self, path: StrPath, overwrite: bool = False) -> Path:
@@ -113,38 +126,78 @@ class Sweep(Shown):
                 f"{getattr(run, self.over):g}",
                 run.throughput,
                 run.percentile(50),
-                number(run.percentile(99)) + "*" * (not run.reliable(99)),
+                number(run.percentile(99)) + ("" if run.reliable(99) else "*"),
                 ", ".join(run.flags),
             )
             for run in self.runs
         ]
-        knee = self.knee
-        verdict = (
-            f"The knee is at {self.over} {getattr(knee, self.over):g}: {number(knee.throughput)} rows/s."
-            if knee
-            else "No level ran cleanly."
-        )
-        few = " (* too few samples)" * any(not run.reliable(99) for run in self.runs)
-        return self._title(), Table([self.over, "rows/s", "p50 ms", "p99 ms", "flags"], rows), verdict + few
+        few = "" if all(run.reliable(99) for run in self.runs) else " (* too few samples)"
+        return self._title(), Table([self.over, "rows/s", "p50 ms", "p99 ms", "flags"], rows), self.explain() + few
+
+    def explain(self) -> str:
+        """Where the knee is, or why there is none."""
+        best, knee = self.best, self.knee
+        sentences = ["The sweep was interrupted."] if self.interrupted else []
+        if best is None:
+            sentences.append("No level ran cleanly.")
+        elif knee is None:
+            sentences.append(
+                f"No knee was reached: throughput had not levelled off by {self.over} {self._level(best):g}, "
+                f"at {number(best.throughput)} rows/s. Try higher levels."
+            )
+        else:
+            sentences.append(f"The knee is at {self.over} {self._level(knee):g}: {number(knee.throughput)} rows/s.")
+            if knee is max(self._sound(), key=self._level):
+                sentences.append("No higher level ran cleanly, so the model may do more.")
+        if any(run.cached for run in self.runs):
+            sentences.append("Levels that the response cache took part in do not count.")
+        return " ".join(sentences)
 
 
 def sweep(model: Model, data: Any = None, **options: Any) -> Sweep:
-    """`bench` at each value of a list for `concurrency`, `rate` or `batch_size`. An interrupt keeps what was done."""
-    lists = [name for name in _LEVELS if np.ndim(options.get(name, 0)) == 1]
-    if not lists and not options.keys() & {"concurrency", "rate"}:
-        lists, options["concurrency"] = ["concurrency"], [1, 2, 4, 8, 16, 32]
-    if len(lists) != 1 or not len(options[lists[0]]):
-        raise InputError("give a list for one of concurrency=, rate= and batch_size=, such as concurrency=[1, 2, 4].")
-    over, levels = lists[0], list(options.pop(lists[0]))
-    for level in levels:  # before any is run
-        positive(whole=over != "rate", **{over: level})
-    if over == "batch_size" and max(levels) > max(limit := model.signature.max_batch_size, 1):
-        raise InputError(f"model {model.name!r}: batch_size={max(levels)} is more than the max_batch_size of {limit}.")
+    """Run `bench` at each of several levels of load. An interrupt keeps the levels that were done.
+
+    Args:
+        model: The model to measure.
+        data: The rows to send, as `map` takes them. By default, input is made up.
+        **options: Those of `bench`, with a list for one of `concurrency` (default 1, 2, 4, 8, 16 and 32), `rate`
+            (requests a second) and `batch_size` (rows).
+    """
+    check_model(model)
+    try:
+        check_options(options, BENCH_OPTIONS)
+        over, levels = _levels(model, options)
+        if data is not None:
+            data = by_name(model, data, options.get("pad"))
+    except WorkbenchError as error:
+        raise error.about(f"model {model.name!r}") from None
     runs: list[Run] = []
     try:
-        while len(runs) < len(levels) and not (runs and runs[-1].interrupted):
-            runs.append(bench(model, data, **options, **{over: levels[len(runs)]}))
+        for level in levels:
+            runs.append(bench(model, data, **options | {over: level}))
+            if runs[-1].interrupted:
+                break
     except KeyboardInterrupt:
         if not runs:
             raise
-    return Sweep(over, runs)
+    return Sweep(over, runs, interrupted=len(runs) < len(levels))
+
+
+def _levels(model: Model, options: dict[str, Any]) -> tuple[str, list[Any]]:
+    """The option that varies, and its values, which are checked before any is run."""
+    lists = [name for name in _LEVELS if np.ndim(options.get(name, 0)) == 1]
+    if not lists and not options.keys() & {"concurrency", "rate"}:
+        return "concurrency", [1, 2, 4, 8, 16, 32]
+    if len(lists) != 1 or not len(options[lists[0]]):
+        raise InputError("give a list for one of concurrency=, rate= and batch_size=, such as concurrency=[1, 2, 4].")
+    over, levels = lists[0], list(options[lists[0]])
+    for level in levels:
+        positive(whole=over != "rate", **{over: level})
+    if over == "concurrency":
+        check_concurrency(model, max(levels))
+    elif over == "batch_size":
+        limit = model.signature.max_batch_size
+        if max(levels) > max(limit, 1):
+            raise InputError(f"batch_size={max(levels)} is more than the max_batch_size of {limit}.")
+        check_request(max(levels), row_bytes=0)
+    return over, levels

@@ -8,14 +8,20 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from .. import mapping
 from ..display import Shown, Table
-from ..errors import InputError, positive
+from ..errors import InputError, ModelError, WorkbenchError, check_options, positive
 from ..model import Model
 from ..result import Result
-from .workload import positional
+from ..rows import Rows
+from .workload import by_name, for_both, positional
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+_CALL_OPTIONS = ("outputs", "request_id", "parameters", "priority", "top_k")
+_MAP_OPTIONS = ("batch_size", "pad", "trim", "concurrency", "retries", "timeout", "executor", "progress")
 
 
 class Difference(NamedTuple):
@@ -63,39 +69,80 @@ def verify(
 ) -> Verification:
     """Run both on the data. Floats must agree within `atol + rtol * abs(reference)`, and all else exactly.
 
-    Without a reference, the model's batched answers are held to its answers for one row at a time. Tensors are
-    matched by name or, where no name is shared, in order. Other options go to `map`.
+    Tensors are matched by name or, where no name is shared, in order.
+
+    Args:
+        model: The model to check.
+        reference: The model whose answers are right. Without one, the model's batched answers are held to its
+            answers for one row at a time, and it is an error if no rows can be batched.
+        data: The rows, as `map` takes them.
+        rtol: The difference allowed, as a share of the reference's value. Default 0.001.
+        atol: The difference allowed on top of that. Default 0.0001.
+        batch_sizes: The rows in a request to `model`; each size is tried. By default, `map` chooses.
+        **options: Those of `map`, such as `pad`, `trim`, `outputs` and `timeout`.
     """
+    check_options(options, ["rtol", "atol", "batch_sizes", *_MAP_OPTIONS, *_CALL_OPTIONS])
     if data is None and not isinstance(reference, Model):
         reference, data = None, reference
     if data is None or not isinstance(model, Model) or not isinstance(reference, Model | None):
         raise InputError("call verify(model, reference, data), or verify(model, data) to compare batch sizes.")
     positive(rtol=rtol or None, atol=atol or None)
-    values = positional(model, data)
-    alone: dict[str, Any] = options | {"batch_size": 1, "concurrency": 1}
-    sizes = batch_sizes or [options.pop("batch_size", None)]
-    if reference is None or reference is model:
-        if not model.signature.batching:
-            raise InputError(
-                f"model {model.name!r} does not batch, so there are no batch sizes to compare. Give a reference."
-            )
-        subject, expected = (
-            f"{model.name} in batches and row by row",
-            model.map(*values, **alone),
-        )
+    size = options.pop("batch_size", None)
+    if batch_sizes is not None and np.ndim(batch_sizes) != 1:
+        raise InputError(f"batch_sizes= takes a list, such as [2, 32], got {batch_sizes!r}.")
+    sizes = list(batch_sizes) if batch_sizes is not None and len(batch_sizes) else [size]
+    try:
+        if reference is None or reference is model:
+            reference, named = None, by_name(model, data, options.get("pad"))
+            subject = f"{model.name} in batches and row by row{_require_batches(model, named, sizes, options)}"
+        else:
+            named, theirs = for_both(model, reference, data, options.get("pad"))
+            subject = " and ".join(f"{side.name} at {side.transport.url}" for side in (model, reference))
+    except WorkbenchError as error:
+        raise error.about(f"model {model.name!r}") from None
+    if reference is None:
+        alone: dict[str, Any] = options | {"batch_size": 1, "concurrency": 1}
+        expected = model.map(named, **alone)
     else:
-        theirs = values
-        if model.inputs and not set(model.inputs.names) & set(reference.inputs.names):
-            theirs = [value for _, value in model.signature.bind(values)]
-        subject = " and ".join(f"{side.name} at {side.transport.url}" for side in (model, reference))
-        expected = reference.map(*theirs, **options)
+        expected = reference.map(*positional(reference, theirs), **options)
     worst: dict[str, tuple[float, Difference]] = {}
     for size in sizes:
-        actual = model.map(*values, batch_size=size, **options)
+        actual = model.map(named, batch_size=size, **options)
         for name, score, difference in _differences(actual, expected, rtol, atol):
             if name not in worst or score > worst[name][0]:
                 worst[name] = score, difference._replace(batch_size=size)
     return Verification(subject, {name: difference for name, (_, difference) in worst.items()})
+
+
+def _require_batches(model: Model, data: dict[str, Any], sizes: Sequence[int | None], options: dict[str, Any]) -> str:
+    """Refuse a check in which every row would run alone. If only some would, return a remark that says so."""
+    if model.signature.max_batch_size < 2:
+        raise InputError("it does not batch, so there are no batch sizes to compare. Give a reference.")
+    model.require_plain()
+    rows = Rows(model.signature, [data], options.get("pad"))
+    largest = max(rows.batch_size(size, model.transport.batch_rows) for size in sizes)
+    pair, batched = None, 0
+    for batch in rows.batches(largest):
+        if len(batch) > 1:
+            pair = pair or batch[:2]
+            batched += len(batch)
+    if pair is None:
+        if rows.count == 1:
+            reason = "the data has one row. Give several"
+        elif largest == 1:
+            reason = "the batch size is 1. Pass batch_sizes=[2] or more"
+        else:
+            reason = "no two rows have the same shape. Add rows of equal shape, or pass pad="
+        raise InputError(f"nothing could be batched, so nothing was verified: {reason}.")
+
+    # `map` halves a batch that is refused, and would end up comparing lone rows with lone rows.
+    call = model.call(**{name: value for name, value in options.items() if name in _CALL_OPTIONS})
+    try:
+        prepared = mapping.prepare(model, call, rows, pair)
+        model.decode(model.transport.send(prepared, options.get("timeout") or model.transport.timeout), call, 2)
+    except ModelError as error:
+        raise error.about(f"rows {pair.index.tolist()} could not be run as a batch") from None
+    return "" if batched == rows.count else f" ({batched} of {rows.count} rows could be batched)"
 
 
 def _differences(actual: Result, expected: Result, rtol: float, atol: float) -> list[tuple[str, float, Difference]]:

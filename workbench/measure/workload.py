@@ -10,15 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from .. import mapping, tensors
-from ..errors import InputError, positive, unknown
+from .. import mapping
+from ..errors import InputError, check_options, positive
 from ..model import Model, sequence_id
-from ..rows import Batch, Rows
-from ..signature import Signature
+from ..rows import Rows
 from ..transports.base import Flight, ThreadFlight
+from . import counters
+from .made_up import MadeUp, check_shapes
+from .sampling import Request, Sample, check_request
 
-_MOST_REQUESTS, _MOST_BYTES = 2048, 2**25
-_TOKENS = 128
+OPTIONS = ("batch_size", "shapes", "pad", "timeout", "outputs", "parameters", "priority")
+_MADE_UP_ROWS, _MADE_UP_BYTES = 2048, 2**22
+_LARGE_REQUEST_BYTES = 2**25
 
 
 def positional(model: Model, data: Any) -> Sequence[Any]:
@@ -30,92 +33,141 @@ def positional(model: Model, data: Any) -> Sequence[Any]:
     return [data]
 
 
-def made_up(signature: Signature, shapes: Mapping[str, Sequence[int]], count: int) -> dict[str, np.ndarray]:
-    """Valid input for most models: floats from 0 to 1, and integers that are 0 or 1, so that they index any table."""
-    specs = [spec for spec in signature.inputs if not spec.optional or spec.name in shapes]
-    if not specs:
-        raise InputError("it states no inputs, so none can be made up. Pass data.")
-    for name in shapes.keys() - signature.datatypes.keys():
-        raise unknown("input", name, signature.datatypes).about("shapes=")
-    dims = {spec.name: tuple(shapes.get(spec.name, signature.dims(spec))) for spec in specs}
-    if "input_ids" in dims:  # a transformer, whose inputs all have the length of its token ids
-        length = dims["input_ids"][-1] if dims["input_ids"][-1] > 0 else _TOKENS
-        dims = {name: (length,) if shape == (-1,) else shape for name, shape in dims.items()}
-    if opened := {name: list(shape) for name, shape in dims.items() if -1 in shape}:
-        axes = ", ".join(
-            f"axis {i} of {name!r} {shape}" for name, shape in opened.items() for i, n in enumerate(shape) if n < 0
-        )
-        example = {name: [16 if size < 0 else size for size in shape] for name, shape in opened.items()}
-        raise InputError(f"input cannot be made up while these are open: {axes}. Pass data, or shapes={example}.")
-    random, data = np.random.default_rng(0), {}
-    for spec in specs:
-        shape, dtype = (count, *dims[spec.name]), tensors.DTYPES[spec.datatype]
-        if spec.datatype == "BYTES":
-            data[spec.name] = np.full(shape, b"a few words of made-up text", object)
-        elif "mask" in spec.name:
-            data[spec.name] = np.ones(shape, dtype)
-        else:
-            data[spec.name] = (
-                random.random(shape, np.float32) if dtype.kind == "f" else random.integers(0, 2, shape)
-            ).astype(dtype)
-    return data
+def by_name(model: Model, data: Any, pad: Any = None) -> dict[str, Any]:
+    """The data by input name, in a form that can be read more than once."""
+    return Rows(model.signature, positional(model, data), pad).part(slice(None))
+
+
+def for_both(first: Model, second: Model, data: Any, pad: Any = None) -> tuple[dict[str, Any], Any]:
+    """The same data for two models. Inputs are matched by name or, where no name is shared, in order."""
+    named = by_name(first, data, pad)
+    theirs = set(second.inputs.names)
+    if named.keys() <= theirs:
+        return named, named
+    if named.keys() & theirs or theirs & set(getattr(data, "columns", ())):  # a table may have columns for both
+        return named, data
+    columns = tuple(named.values())
+    return named, columns[0] if len(columns) == len(theirs) == 1 else columns
 
 
 class Workload:
-    """Requests of `batch_size` rows each, to be sent round and round. Large data is sampled at random."""
+    """Requests of `batch_size` rows each, to be sent round and round. Any stretch of them is a fair sample.
+
+    Made-up requests to a model with a response cache never come round again: each is made when it is due.
+    """
 
     def __init__(
         self,
         model: Model,
         data: Any,
         batch_size: int = 1,
-        shapes: Any = None,
+        shapes: Mapping[str, Sequence[int]] | None = None,
         pad: Any = None,
         timeout: float | None = None,
         **options: Any,
     ) -> None:
-        for name in options.keys() - {"outputs", "parameters", "priority"}:
-            raise InputError(f"there is no option {name!r} here.")
+        check_options(options, OPTIONS)
         positive(timeout=timeout)
+        positive(whole=True, batch_size=batch_size)
         model.refresh()
+        signature = model.signature
+        check_shapes(signature, shapes)
         self.model, self.timeout, self.call = model, timeout or model.transport.timeout, model.call(**options)
-        signature, invented = model.signature, data is None
-        if invented:
-            data = made_up(signature, shapes or {}, max(int(batch_size), 1))
+        self.streams = signature.decoupled
+        self.cached = counters.has_cache(model)
+        self.size = int(batch_size or 1)
+
+        self._made_up = None
+        if data is None:
+            self._made_up = MadeUp(signature, shapes or {}, unique=self.cached)
+            data = self._first_rows(self._made_up, pad)
         elif shapes:
             raise InputError("shapes= is for made-up input. Pass either it or data.")
         rows = Rows(signature, positional(model, data), pad)
-        self.size = rows.batch_size(batch_size)
-        shown = ", ".join(f"{name} {list(array.shape[1:])}" for name, array in data.items()) if invented else ""
-        self.description = f"made-up input ({shown})" if invented else f"{rows.count} rows of your data"
-        keep = max(min(_MOST_REQUESTS, _MOST_BYTES // (rows.row_bytes * self.size)), 1) * self.size
-        if rows.count > keep:
-            places = np.sort(np.random.default_rng(0).choice(rows.count, keep, replace=False))
-            self.description = f"a sample of {keep} of your {rows.count} rows"
-            rows = Rows(signature, [rows.part(places)], pad)
-        self._rows, self.data, self.streams = rows, rows.part(slice(None)), signature.decoupled
-        batches = [
-            b if len(b) == self.size else b[np.arange(self.size) % len(b)] for b in rows.batches(self.size, sort=False)
-        ]
-        # Rows come grouped by shape, and a short run must not see one shape only.
-        self._batches = sorted(batches, key=lambda batch: batch.index[0])
-        self.shapes = len({tuple(array.shape for array in batch.arrays.values()) for batch in batches})
-        if not signature.stateful:
-            self._prepared = [mapping.prepare(model, self.call, rows, batch) for batch in self._batches]
-            self._batches = []
+        self.size = int(rows.batch_size(batch_size))
+        self._total = rows.count
+        self._sample = Sample(rows, self.size)
+        # Two workloads of one source and batch size have the same fingerprint if they draw on the same values.
+        self.fingerprint = self._made_up.stated_values if self._made_up else self._sample.fingerprint()
+        self._rows_in_reply = self.size if signature.batching else None
+        self.shapes = len({tuple(a.shape for a in request.batch.arrays.values()) for request in self._sample.distinct})
+        self._prepared = []
+        if not signature.stateful and self.repeats:
+            prepared = {id(request): self._prepare(request) for request in self._sample.distinct}
+            self._prepared = [prepared[id(request)] for request in self._sample.requests]
         self.rewind(0)
-        self._count = self.size if signature.batching else None
+
+    def _first_rows(self, made_up: MadeUp, pad: Any) -> dict[str, np.ndarray]:
+        check_request(1, made_up.row_bytes)
+        one = Rows(self.model.signature, [made_up.rows(1)], pad)
+        one.batch_size(self.size)
+        check_request(self.size, made_up.row_bytes)
+        rows_that_fit = min(_MADE_UP_ROWS, _MADE_UP_BYTES // max(made_up.row_bytes, 1))
+        fewest = 2 if self.size * made_up.row_bytes <= _LARGE_REQUEST_BYTES else 1
+        requests = 1 if self.cached else max(rows_that_fit // self.size, fewest)
+        return made_up.rows(requests * self.size)
+
+    @property
+    def repeats(self) -> bool:
+        """Whether a request may be one that the model has seen before."""
+        return self._made_up is None or not self.cached
+
+    @property
+    def period(self) -> int:
+        """After how many requests they start again."""
+        return len(self._sample.requests)
+
+    @property
+    def data(self) -> dict[str, Any] | None:
+        """The sampled rows, for a worker to make its requests from; None for made-up input."""
+        return None if self._made_up else self._sample.rows.part(slice(None))
+
+    @property
+    def source(self) -> str:
+        """What the requests were drawn from, however many were sent."""
+        if self._made_up:
+            return f"made-up input ({self._made_up.layout})"
+        return "1 row of your data" if self._total == 1 else f"{self._total} rows of your data"
+
+    def describe(self, rows_sent: int) -> str:
+        """What a run was made on, given how many different rows it sent."""
+        if self._made_up:
+            values = self._made_up.stated_values
+            return f"{self.source}, with {values}" if values else self.source
+        return self.source if rows_sent == self._total else f"a sample of {rows_sent} of your {self._total} rows"
 
     def rewind(self, place: int) -> None:
         """Go on from request number `place`."""
-        items = self._batches or self._prepared
-        cycle = itertools.islice(itertools.cycle(items), place % len(items), None)
-        self.requests: Iterator[Any] = map(self._whole_sequence, cycle) if self._batches else cycle
+        self._place = place % self.period
+        self.requests: Iterator[Any]
+        if self._prepared:
+            self.requests = itertools.islice(itertools.cycle(self._prepared), self._place, None)
+        elif self._made_up and not self.repeats:
+            self.requests = map(self._prepare, self._new_requests(self._made_up))
+        else:
+            requests = itertools.islice(itertools.cycle(self._sample.requests), self._place, None)
+            self.requests = map(self._prepare, requests)
 
-    def _whole_sequence(self, batch: Batch) -> Any:
-        flags = {"sequence_id": sequence_id(self.model), "sequence_start": True, "sequence_end": True}
-        call = self.model.call(self.call.outputs, parameters=json.loads(self.call.parameters) | flags)
-        return mapping.prepare(self.model, call, self._rows, batch)
+    def note_sent(self, count: int) -> np.ndarray:
+        """Note that `count` more requests were taken, and return the numbers of the different rows in them."""
+        first, self._place = self._place, (self._place + count) % self.period
+        sent = np.zeros(self._sample.rows.count, bool)
+        for place in range(first, first + min(count, self.period)):
+            sent[self._sample.requests[place % self.period].rows] = True
+        return np.flatnonzero(sent)
+
+    def _new_requests(self, made_up: MadeUp) -> Iterator[Request]:
+        while True:
+            rows = Rows(self.model.signature, [made_up.rows(self.size)], self._sample.rows.pad)
+            for batch in rows.batches(self.size, sort=False):
+                yield Request(rows, batch, batch.index)
+
+    def _prepare(self, request: Request) -> Any:
+        call = self.call
+        if self.model.signature.stateful:  # each request is a whole sequence
+            flags = {"sequence_id": sequence_id(self.model), "sequence_start": True, "sequence_end": True}
+            call = self.model.call(call.outputs, parameters=json.loads(call.parameters) | flags)
+        return mapping.prepare(self.model, call, request.source, request.batch)
 
     def flight(self) -> Flight:
         return ThreadFlight(self._drain) if self.streams else self.model.transport.flight(self.timeout)
@@ -132,4 +184,4 @@ class Workload:
 
     def check(self, raw: Any) -> None:
         """Raise if a reply is not a sound answer: a fast wrong one must not count as throughput."""
-        self.model.decode(raw, self.call, self._count)
+        self.model.decode(raw, self.call, self._rows_in_reply)
