@@ -61,6 +61,13 @@ def test_infer(url, tmp_path, monkeypatch):
     assert np.argmax(run("infer", path("lenet.onnx"), path("digit.png"))["outputs"]["logits"]["data"]) == 4
 
 
+def test_a_bad_out_is_refused_before_the_model_is_called(http, tmp_path):
+    before = http.statistics("shout")["requests"].item()
+    with pytest.raises(wb.InputError, match=r"\.npz"):
+        run("infer", "shout", "--text", "a", "--url", http.url, "--out", tmp_path / "y.xlsx")
+    assert http.statistics("shout")["requests"].item() == before
+
+
 def test_the_four_modes_of_mindspores_client(examples, http, tmp_path):
     def through(model, *arguments):
         with wb.mindspore.serve(model) as bridge:

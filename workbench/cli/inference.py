@@ -103,7 +103,7 @@ def infer(
     if row_shapes and not inputs:
         raise wb.InputError("--shape is for input files. --text and --values have shapes of their own.")
     if out:
-        files.refuse_existing(out, overwrite)
+        files.refuse_existing(wb.Result.check_path(out), overwrite)
     with _model(model, url, version, timeout, config, 1) as target:
         if values:
             try:

@@ -117,7 +117,7 @@ def _survey(data: Rows, places: np.ndarray, size: int) -> tuple[list[_Shapes], f
         chunk = places[done : min(wanted, 2 * done + 1)]
         shapes.extend([()] * len(chunk))
         for batch in _batches(data, chunk, size):
-            shape = tuple(array.shape[1:] for name, array in batch.arrays.items() if name not in data.pad)
+            shape = _shapes_of(data, batch)
             for row in batch.index.tolist():
                 shapes[done + row] = shape
             for name, array in batch.arrays.items():
@@ -126,6 +126,15 @@ def _survey(data: Rows, places: np.ndarray, size: int) -> tuple[list[_Shapes], f
         check_request(size, row_bytes)
         wanted = min(_requests_that_fit(size, row_bytes) * size, len(places))
     return shapes, total_bytes / len(shapes)
+
+
+def _shapes_of(data: Rows, batch: Batch) -> _Shapes:
+    """What rows must have in common to share a batch: their unpadded shapes, and the values of any shape input."""
+    shape_inputs = [entry["name"] for entry in data.signature.config["input"] if entry.get("is_shape_tensor")]
+    return (
+        *(array.shape[1:] for name, array in batch.arrays.items() if name not in data.pad),
+        *(tuple(array[:1].flat) for name, array in batch.arrays.items() if name in shape_inputs),
+    )
 
 
 def _batches(data: Rows, places: np.ndarray, size: int) -> Iterator[Batch]:
