@@ -47,6 +47,12 @@ def test_a_folder_runs_the_version_that_triton_would(tmp_path, text, version):
         assert (result["y"][0, 0], result.version, first.infer(ROW).version) == (version, str(version), "1")
 
 
+def test_a_config_without_tensors_is_completed_as_asked(tmp_path):
+    zoo.adder(write(tmp_path, {"config.pbtxt": ""}) / "1/model.onnx")
+    with wb.local(tmp_path, 1) as default, wb.local(tmp_path, 1, max_batch_size=0) as unbatched:
+        assert (default.config.max_batch_size, unbatched.config.max_batch_size) == (32, 0)
+
+
 def test_the_backend_is_inferred_and_a_policy_can_select_nothing(tmp_path):
     folder = write(tmp_path / "m", {"config.pbtxt": TENSORS, "1/model.py": PLUS.format(5)})
     with wb.local(folder, 1) as model:

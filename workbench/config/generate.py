@@ -66,13 +66,16 @@ def from_file(
     return fields
 
 
-def complete(config: Mapping[str, Any], backend: str, file: Path) -> tuple[dict[str, Any], str]:
+def complete(
+    config: Mapping[str, Any], backend: str, file: Path, unbatched: bool = False
+) -> tuple[dict[str, Any], str]:
     """`max_batch_size`, `input` and `output` for a config that lacks its inputs or outputs, and a notice, or "".
 
     As in NVIDIA's backends, what the config states is kept, and tensors without a batch size mean no batching.
+    `unbatched` says that a batch size of 0 was asked for, which a config cannot tell from none.
     """
     size = int(config.get("max_batch_size", 0))
-    undecided = not (size or config.get("input") or config.get("output"))
+    undecided = not (size or unbatched or config.get("input") or config.get("output"))
     fields, notice = _fields(backend, file, runtime(backend).graph(file), None if undecided else size)
     sequence = config.get("sequence_batching", {})
     fed_by_triton = {entry["name"] for entry in sequence.get("control_input", ())}

@@ -51,7 +51,7 @@ def resolve(
         if backend == "python":
             return backend, _python_file(place, config), config
         file = _model_file(place, backend, config.default_model_filename)
-        config = _completed(backend, file, config)
+        config = _completed(backend, file, config, unbatched=options.get("max_batch_size") == 0)
 
     for caution in model_rules.require_runnable(config.to_dict(), backend, file):
         warnings.warn(caution, WorkbenchWarning, stacklevel=3)
@@ -123,13 +123,13 @@ def _from_file(backend: str, file: Path, options: dict[str, Any]) -> Config:
     return config
 
 
-def _completed(backend: str, file: Path, config: Config) -> Config:
+def _completed(backend: str, file: Path, config: Config, unbatched: bool) -> Config:
     """With the tensors that it leaves out, as on the local Triton."""
     if config.input and config.output:
         return config
     if backend == "pytorch":
         raise ConfigError("TorchScript states no tensors, so its config must. Make one with Config.from_model.")
     model_rules.refuse_unsupported(config.to_dict())
-    found, notice = generate.complete(config.to_dict(), backend, file)
+    found, notice = generate.complete(config.to_dict(), backend, file, unbatched)
     batching.warn(file, notice)
     return config.replace(**found)
