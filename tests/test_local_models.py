@@ -184,8 +184,8 @@ def test_a_forked_child_has_its_own_workers(repo, tmp_path, paddles):
 
 
 @contextlib.contextmanager
-def interrupt_at(step):
-    """Raise KeyboardInterrupt at the `step`th line that the local transport runs. Yields whether it got that far."""
+def interrupt_at(step, caught):
+    """Raise KeyboardInterrupt at the `step`th line that the local transport runs. Adds it to `caught`."""
     steps = []
 
     def trace(frame, event, argument):
@@ -196,10 +196,9 @@ def interrupt_at(step):
             raise KeyboardInterrupt
         return trace
 
-    caught = []
     sys.settrace(trace)
     try:
-        yield caught
+        yield
     except KeyboardInterrupt as error:
         caught.append(error)  # as a notebook does, this keeps the frames of the traceback alive
     finally:
@@ -213,14 +212,16 @@ def test_an_interrupt_at_any_line_loses_no_worker(repository):
             (lambda: add.map([ROW], timeout=5)["y"].tolist(), [[3, 4, 5, 6]]),
             (lambda: [reply["i"].item() for reply in count.stream(2, timeout=5)], [0, 1]),
         ]
+        caught = []
         for call, expected in calls:
             for step in range(1, 1000):
-                with interrupt_at(step) as caught:
+                before = len(caught)
+                with interrupt_at(step, caught):
                     call()
                 assert call() == expected
-                if not caught:
+                if len(caught) == before:
                     break
-            assert step > 5
+            assert 5 < step < 999
 
 
 def test_unfinished_streams_do_not_block_their_own_thread(repository):
