@@ -71,7 +71,7 @@ def _members(keys: list[str], target: Target) -> dict[str, TensorSpec]:
     if not named and len(keys) == 1:
         return {keys[0]: target.one()}
     if not named and len(keys) == len(specs) and keys == [f"arr_{index}" for index in range(len(keys))]:
-        return dict(zip(keys, target.by_place(keys), strict=True))
+        return dict(zip(keys, target.by_place(len(keys)), strict=True))
     missing = [spec.name for spec in specs if spec.name not in keys and not spec.optional]
     if not named or (missing and len(target.paths) == 1):
         raise unknown("array for the input", missing[0] if missing else specs[0].name, keys)
@@ -154,5 +154,5 @@ def read_records(path: Path, target: Target) -> Part:
     if not arrays or len(arrays) > len(inputs) > 0:
         raise InputError(f"it holds {len(arrays)} tensor(s), and the model takes {inputs.names or 'at least one'}.")
     is_one_of_several = len(arrays) == 1 and (target.chosen is not None or len(target.paths) > 1)
-    specs = [target.one()] if is_one_of_several else target.by_place(arrays)
+    specs = [target.one()] if is_one_of_several else target.by_place(len(arrays))
     return Part({spec.name: target.rows(spec, array) for spec, array in zip(specs, arrays, strict=True)})

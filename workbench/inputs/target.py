@@ -52,17 +52,18 @@ class Target:
         if not inputs:
             return unstated_input(f"input_{self.place}")
         if len(inputs) > 1 and len(self.paths) > 1:
-            return self.by_place(self.paths)[self.place]
+            return self.by_place(len(self.paths))[self.place]
         required = [spec for spec in inputs if not spec.optional] or list(inputs)
         if len(required) > 1:
             raise InputError(f"it holds one tensor, and the model takes {inputs.names}. Give a file for each.")
         return required[0]
 
-    def by_place(self, values: Sequence[Any]) -> list[TensorSpec]:
-        """The inputs for values that have an order but no names."""
+    def by_place(self, count: int) -> list[TensorSpec]:
+        """The inputs for tensors that have an order but no names."""
         if not self.signature.inputs:
-            return [unstated_input(f"input_{self.place + index}") for index in range(len(values))]
-        return [spec for spec, _ in self.signature.bind(values)]
+            return [unstated_input(f"input_{self.place + index}") for index in range(count)]
+        # An empty array could be meant for any input, so this is refused unless the inputs' order is known.
+        return [spec for spec, _ in self.signature.bind([np.empty(0)] * count)]
 
     def dims(self, spec: TensorSpec) -> Shape:
         """The shape of one row."""
