@@ -26,7 +26,9 @@ def as_rows(value: Any, what: str) -> np.ndarray:
         return _stack(list(value))
     if hasattr(value, "iloc") and value.ndim == 1 and value.dtype == object:
         return _stack(list(value))
-    return np.atleast_1d(tensors.as_array(value, text=isinstance(value, str | bytes)))
+    if isinstance(value, str | bytes):
+        return tensors.objects([value])
+    return np.atleast_1d(tensors.as_array(value))
 
 
 def _stack(items: list[Any]) -> np.ndarray:
