@@ -1,6 +1,7 @@
 """Local models: Triton's choices, a model's own modules, closing, forks and interrupts."""
 
 import contextlib
+import gc
 import importlib
 import pickle
 import subprocess
@@ -196,6 +197,7 @@ def interrupt_at(step, caught):
             raise KeyboardInterrupt
         return trace
 
+    gc.disable()  # a collection would run the clean-up of earlier streams under the trace
     sys.settrace(trace)
     try:
         yield
@@ -203,25 +205,28 @@ def interrupt_at(step, caught):
         caught.append(error)  # as a notebook does, this keeps the frames of the traceback alive
     finally:
         sys.settrace(None)
+        gc.enable()
 
 
-def test_an_interrupt_at_any_line_loses_no_worker(repository):
-    with wb.local(repository.path / "add", 1) as add, wb.local(repository.path / "count", 1) as count:
-        calls = [
-            (lambda: add.infer(ROW, timeout=5)["y"].tolist(), [[3, 4, 5, 6]]),
-            (lambda: add.map([ROW], timeout=5)["y"].tolist(), [[3, 4, 5, 6]]),
-            (lambda: [reply["i"].item() for reply in count.stream(2, timeout=5)], [0, 1]),
-        ]
+@pytest.mark.parametrize(
+    ("name", "call", "expected"),
+    [
+        ("add", lambda model: model.infer(ROW, timeout=5)["y"].tolist(), [[3, 4, 5, 6]]),
+        ("add", lambda model: model.map([ROW], timeout=5)["y"].tolist(), [[3, 4, 5, 6]]),
+        ("count", lambda model: [reply["i"].item() for reply in model.stream(2, timeout=5)], [0, 1]),
+    ],
+    ids=["infer", "map", "stream"],
+)
+def test_an_interrupt_at_any_line_loses_no_worker(repository, name, call, expected):
+    for step in range(1, 500):
         caught = []
-        for call, expected in calls:
-            for step in range(1, 1000):
-                before = len(caught)
-                with interrupt_at(step, caught):
-                    call()
-                assert call() == expected
-                if len(caught) == before:
-                    break
-            assert 5 < step < 999
+        with wb.local(repository.path / name, 1) as model:
+            with interrupt_at(step, caught):
+                call(model)
+            assert call(model) == expected
+        if not caught:
+            break
+    assert 5 < step < 499
 
 
 def test_unfinished_streams_do_not_block_their_own_thread(repository):

@@ -174,6 +174,8 @@ class ModelCode(importlib.abc.MetaPathFinder):
                 self._path = None
 
     def close(self) -> None:
+        if sys.is_finalizing():  # an unfinished stream can last until the import system is gone
+            return
         with contextlib.suppress(ValueError):
             sys.meta_path.remove(self)
         for name in sys.modules.copy():
