@@ -34,7 +34,7 @@ http {{
   }}
   server {{ listen 127.0.0.1:{mutual} ssl; ssl_verify_client on; location / {{ proxy_pass {http_url}; }} }}
   server {{
-    listen 127.0.0.1:{grpcs} ssl http2; ssl_verify_client on; keepalive_requests 1000;
+    listen 127.0.0.1:{grpcs} ssl http2; ssl_verify_client on; keepalive_requests 100; http2_max_concurrent_streams 8;
     location / {{ if ($http_authorization != "Bearer {token}") {{ return 401; }} grpc_pass {grpc_url}; }}
   }}
 }}
@@ -103,6 +103,29 @@ def test_tokens_and_client_certificates(proxy):
         with wb.connect(url, token=TOKEN, **proxy.ca, **proxy.identity) as client:
             assert client.tritonclient.is_server_live()
             assert pickle.loads(pickle.dumps(client["double"])).infer(ROW)["y"].sum() == 20
+
+
+def test_no_request_fails_when_the_proxy_retires_a_connection(proxy, http):
+    before = http.statistics("add")["requests"].sum()
+    with wb.connect(proxy.grpcs, token=TOKEN, **proxy.ca, **proxy.identity) as client:
+        run = wb.bench(client["add"], concurrency=20, requests=1000, warmup=0)
+    assert (len(run), run.errors) == (1000, 0)
+    eventually(lambda: http.statistics("add")["requests"].sum() == before + 1000)  # and none ran twice
+
+
+def test_the_name_in_a_certificate_can_be_overridden(proxy):
+    options = {"grpc.ssl_target_name_override": "127.0.0.1"}
+    url = proxy.grpcs.replace("127.0.0.1", "localhost")
+    with wb.connect(url, token=TOKEN, channel_options=options, **proxy.ca, **proxy.identity) as client:
+        assert client.live()
+
+
+def test_map_keeps_to_the_size_that_the_proxy_takes(proxy):
+    texts = [f"{n:03}" * 100_000 for n in range(120)]
+    with wb.connect(proxy.https + "/team/v1", **proxy.ca) as client:
+        with pytest.warns(wb.WorkbenchWarning, match="batch_size=16.*413") as caught:
+            assert client["shout"].map(texts).text()[:, 0].tolist() == [text + "!" for text in texts]
+        assert len(caught) == 1
 
 
 def test_tokens_stay_out_of_sight(proxy, tmp_path):

@@ -1,6 +1,7 @@
 """Requests to a real Triton, over both protocols."""
 
 import asyncio
+import itertools
 import json
 import pickle
 import tracemalloc
@@ -82,7 +83,9 @@ def test_values_convert_only_when_they_stay_the_same(client):
         (lambda c: c.model("add", version=7), "no version 7.*1, 2"),
         (lambda c: c["count"].infer(3), "stream"),
         (lambda c: c["total"].infer(3), "sequence"),
-        (lambda c: c["double"].infer(x=ROW), "one dict"),
+        (lambda c: c["double"].infer(ROW, x=ROW), "given twice"),
+        (lambda c: c["double"].infer(ROW, timout=1), "Did you mean 'timeout'"),
+        (lambda c: c["tokens"].infer(idz=[1], mask=[1]), "Did you mean 'ids'"),
         (lambda c: c["double"].infer(ROW, parameters={"a": [1]}), "parameter 'a'"),
         (lambda c: c["double"].infer(ROW, timeout=-1), "timeout must be"),
         (lambda c: c["double"].infer([13] * 4), "model 'double': .*13 is unlucky"),
@@ -137,6 +140,35 @@ def test_versions_outputs_and_labels(client):
     assert client["chain"].infer(ROW)["double_y"].tolist() == [[6, 8, 10, 12]]
 
 
+def test_outputs_come_in_the_order_asked_for_or_else_the_configs(client):
+    result = client["extremes"].infer([[1, 5, 3]])
+    assert [(name, array.item()) for name, array in result.items()] == [("total", 9), ("hi", 5), ("lo", 1)]
+    for names in itertools.permutations(["total", "hi", "lo"]):
+        assert tuple(client["extremes"].infer([[1, 5, 3]], outputs=names)) == names
+        assert tuple(client["extremes"].map([[1, 5, 3]] * 20, outputs=names)) == names
+
+
+@pytest.mark.parametrize(
+    ("call", "right", "wrong"),
+    [
+        (lambda c: c["shout"].infer(["a", None]), "Fill or drop it", "str()"),
+        (lambda c: c["shout"].map(pd.Series(["a", pd.NA])), "Fill or drop it", "str()"),
+        (lambda c: c["shout"].infer(Path("cat.png")), "read_inputs", "str()"),
+        (lambda c: c["shout"].map([Path("cat.png")]), "read_inputs", "str()"),
+        (lambda c: c["shout"].infer(["a", 7]), "str()", "Fill"),
+        (lambda c: c["double"].infer("rows.npy"), "read_inputs", "Fill"),
+        (lambda c: c["double"].infer(Path("rows.npy")), "read_inputs", "Fill"),
+        (lambda c: c["double"].map("rows.npy"), "read_inputs", "Put it in a list"),
+        (lambda c: c["double"].map(np.array(["a.png", "b.png"])), "read_inputs", "Fill"),
+    ],
+)
+def test_the_advice_fits_the_value(http, call, right, wrong):
+    with pytest.raises(wb.InputError) as caught:
+        call(http)
+    assert right in str(caught.value)
+    assert wrong not in str(caught.value)
+
+
 def test_ids_parameters_and_priority_reach_the_model(client):
     result = client["about"].infer(ROW, request_id="é1", parameters={"a": True, "b": np.int8(1), "c": "x"}, priority=1)
     assert json.loads(result.text().item()) == ["é1", {"a": True, "b": 1, "c": "x"}, "x", "FP32", [1, 4], 16]
@@ -180,41 +212,6 @@ def test_streams(server, http):
             list(model.stream(10_000, timeout=0.1))
     with pytest.raises(wb.InputError, match="grpc://"):
         http["count"].stream(1)
-
-
-def test_sequences_keep_their_own_state_and_free_their_slots(client):
-    model = client["total"]
-    for _ in range(3):  # the model has two slots, and would keep an unended sequence for a minute
-        with model.sequence() as first, model.sequence() as second:
-            sums = [sequence.infer(n, timeout=5)["sum"].item() for n in (1, 2) for sequence in (first, second)]
-            assert sums == [1, 1, 3, 3]
-            assert first.infer(4, end=True)["sum"].item() == 7
-            with pytest.raises(wb.InputError, match="has ended"):
-                first.infer(1)
-
-
-def test_shared_memory_leaves_nothing(url, http):
-    with wb.connect(url, shared_memory=True) as client:
-        model, results = client["double"], []
-        for n in range(100):
-            if n == 13:
-                with pytest.raises(wb.ModelError):
-                    model.infer([n] * 4)
-            else:
-                results.append(model.infer([n] * 4))
-        assert [result["y"][0, 0] for result in results] == [2 * n for n in range(100) if n != 13]
-        assert len(http.tritonclient.get_system_shared_memory_status()) == 1
-        for _ in range(2):
-            assert client["shout"].infer("é").text().item() == "é!"
-            assert echo(client, "BF16", [1, 2]).tolist() == [1, 2]
-            assert echo(client, "FP32", np.ones(2**20)).sum() == 2**20
-        assert model.map(np.ones((100, 4)))["y"].sum() == 800
-        with pytest.raises(wb.DeadlineError):
-            client["sleep"].infer(0.1, timeout=0.02)
-        client["sleep"].infer(0)
-    assert not http.tritonclient.get_system_shared_memory_status()
-    assert not list(Path("/dev/shm").glob("workbench_*"))
-    assert "/dev/shm/workbench_" not in Path("/proc/self/maps").read_text()
 
 
 def test_results_convert_and_save(http, tmp_path):

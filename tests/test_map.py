@@ -1,9 +1,12 @@
+import threading
 import time
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
 import pytest
+import zoo
 from conftest import after, interrupt
 
 import workbench as wb
@@ -109,6 +112,37 @@ def test_an_interrupt_keeps_the_finished_rows(client):
 def test_progress_shows_rows(http, capsys):
     http["sleep"].map(np.full(40, 0.03), progress=True)
     assert "/40" in capsys.readouterr().err
+
+
+def test_two_threads_keep_their_own_partial_results(http):
+    model, both_failed = http["double"], threading.Barrier(2)
+
+    def fail_at(row):
+        data = DATA + 1000 * row
+        data[row] = 13
+        with pytest.raises(wb.ModelError):
+            model.map(data, batch_size=1, concurrency=1)
+        both_failed.wait()
+        np.testing.assert_array_equal(model.partial["y"], data[:row] * 2)
+        return len(model.partial.rows)
+
+    with ThreadPoolExecutor(2) as pool:
+        assert list(pool.map(fail_at, (3, 7))) == [3, 7]
+    assert len(model.partial.rows) in (3, 7)  # this thread has run no map of its own
+
+
+@pytest.mark.parametrize("form", [list, pd.Series, lambda texts: [{"text": text} for text in texts]])
+def test_memory_is_flat_when_the_first_row_is_short(repo, form):
+    source = "def infer(text): return np.array([len(row[0]) for row in text])"
+    zoo.add_python(repo, "length", source, {"text": (str, [1])}, {"n": ("INT64", [1])}, max_batch_size=1024)
+    data = form(["a", *["x" * 2**20] * 400])
+    with wb.local(repo.path / "length", workers=1) as model:
+        tracemalloc.start()
+        lengths = model.map(data)["n"]
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert lengths[:, 0].tolist() == [1] + [2**20] * 400
+    assert peak < 2**27
 
 
 def test_memory_beyond_data_and_result_is_flat(repository):

@@ -11,6 +11,7 @@ from hypothesis.extra import numpy as arrays
 from tritonclient.utils import serialize_byte_tensor
 
 import workbench as wb
+from workbench.shapes import misfit
 from workbench.signature import Signature
 from workbench.tensors import DTYPES, convert
 
@@ -175,3 +176,41 @@ def test_only_axes_of_size_one_are_supplied(batch, dims, shape, sent):
             signature.fit([np.zeros(shape)])
     else:
         assert signature.fit([np.zeros(shape)])[0]["x"].shape == sent
+
+
+@pytest.mark.parametrize(
+    ("value", "datatype", "message"),
+    [
+        ([16777217, 0.5], "FP32", "16777217"),
+        ([[0.5], [2049]], "FP16", "2049"),
+        ([0.5, np.int16(257)], "BF16", "257"),
+        ([2**53 + 1, float("nan")], "FP64", "9007199254740993"),
+        ([np.array([16777217]), np.array([0.5])], "FP32", "16777217"),
+        ([np.ma.array([1, 2]), np.ma.array([3, 4], mask=[0, 1])], "INT32", "4 is masked"),
+        ([[np.ma.array([1.0], mask=[1])]], "FP32", "masked"),
+        ([np.ma.array(["a", "b"], mask=[0, 1])], "BYTES", "masked"),
+    ],
+)
+def test_a_list_hides_no_change_of_a_value(value, datatype, message):
+    with pytest.raises(wb.InputError, match=message):
+        wb.encode(value, datatype)
+
+
+def test_large_floats_in_a_list_may_still_round():
+    assert wb.decode(wb.encode([16777217.0, 1], "FP32"), "FP32", [2]).tolist() == [16777216, 1]
+
+
+@pytest.mark.parametrize(
+    ("shape", "dims", "advice"),
+    [
+        ((5, 3, 4, 4), (1, 3, 4, 4), "Use map()"),
+        ((5, 3, 4, 4), (8, 3, 4, 4), "fixed at 8"),
+        ((1, 1, 3, 4, 4), (-1, 3, 4, 4), "squeeze(0)"),
+        ((2, 5, 3, 4, 4), (-1, 3, 4, 4), "np.concatenate"),
+        ((5, 4, 4, 3), (-1, 3, 4, 4), "transpose"),
+        ((4, 4, 3), (-1, 3, 4, 4), "transpose"),
+        ((5, 3, 8, 8), (-1, 3, 4, 4), "resize"),
+    ],
+)
+def test_the_advice_fits_the_shape(shape, dims, advice):
+    assert advice in str(misfit(shape, dims))

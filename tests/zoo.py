@@ -123,5 +123,8 @@ def build(folder):
     for amount in (1, 2):
         repo.add("add", adder(folder / "add.onnx", amount), instances=1)
 
+    source = "def infer(x): return x.min(1), x.sum(1), x.max(1)"
+    add_python(repo, "figures", source, {"x": ("FP32", [3])}, dict.fromkeys(["lo", "total", "hi"], ("FP32", [1])))
+    repo.add("extremes", config=wb.Config.ensemble("extremes", [repo["figures"]], outputs=["total", "hi", "lo"]))
     repo.add("chain", config=wb.Config.ensemble("chain", [repo["add"], repo["double"]], wires={"double.x": "y"}))
     return repo

@@ -37,7 +37,7 @@ if TYPE_CHECKING:
     from .model import Model, local
     from .result import Result
     from .server.process import Server, serve
-    from .signature import TensorSpec
+    from .specs import TensorSpec
     from .tensors import decode, decode_bytes, encode, encode_bytes
 
 __version__ = "0.1.0"
@@ -59,7 +59,7 @@ _LAZY = {
     "model": "Model local",
     "result": "Result",
     "server.process": "Server serve",
-    "signature": "TensorSpec",
+    "specs": "TensorSpec",
     "tensors": "decode decode_bytes encode encode_bytes",
 }
 _HOMES = {name: module for module, names in _LAZY.items() for name in names.split()}

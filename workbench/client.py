@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -120,9 +121,31 @@ class Client(Shown):
         if not isinstance(name, str) or not name:
             raise InputError(f"a model's name is text, got {name!r}.")
         try:
-            return Model(self.transport, name, version)
+            model = Model(self.transport, name, version, ordered=None)
         except NotFoundError as error:
             raise (self._missing(name, version) or error).about(self.url) from None
+        if len(model.inputs) > 1 and not model.signature.ordered and self._keeps_input_order(name):
+            model._trust_order()
+        return model
+
+    def _keeps_input_order(self, name: str) -> bool:
+        """Whether the server is known to list a model's inputs as its author did, whatever its backend."""
+        if self.url.startswith("mindspore"):
+            return True
+        server, upload = self.server, self.transport.uploads.get(name)
+        if server is not None and server.executable is None:  # our own backends follow the model's file
+            return True
+        if upload is not None:
+            config = json.loads(upload["config"])
+            return bool(config.get("input") and config.get("output"))
+        if server is None:
+            return False
+        from .config.model_config import Config
+
+        with contextlib.suppress(WorkbenchError):
+            written = Config.read(server.repository / name)
+            return bool(written.input and written.output)
+        return False
 
     def _missing(self, name: str, version: Any = None) -> NotFoundError | None:
         self._relist()

@@ -30,6 +30,10 @@ class InputError(WorkbenchError, ValueError):
     """A value, shape or argument does not fit. Nothing was sent."""
 
 
+class RaggedError(InputError):
+    """The rows of a nested list differ in shape."""
+
+
 class NotFoundError(WorkbenchError, KeyError):
     """No model, tensor or file has that name."""
 
@@ -96,6 +100,10 @@ class ModelError(WorkbenchError):
 
 class ModelCrashed(ModelError):
     """The model's process has died, so the request is not at fault."""
+
+
+class ModelChanged(ModelError):
+    """The model was replaced during a call of many requests, which cannot go on with it."""
 
 
 class RegionError(ModelError):

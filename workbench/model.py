@@ -4,50 +4,95 @@ from __future__ import annotations
 
 import contextlib
 import json
-import secrets
+import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
+import weakref
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from . import mapping, runtimes
+from . import binding, mapping, runtimes
 from .display import Shown, Table
 from .errors import InputError, ModelError, NotFoundError, WorkbenchError, positive
-from .files import StrPath
+from .files import StrPath, local_path
 from .result import Result
-from .rows import Rows
-from .signature import Signature, Specs
-from .transports.base import Call, Reply, Transport
+from .rows import REQUEST_BYTES, Rows
+from .sender import Job
+from .sequence import ModelSequence, sequence_id  # noqa: F401
+from .signature import Signature
+from .specs import Specs
+from .transports.base import Arrays, Call, Reply, Transport
 
 if TYPE_CHECKING:
     from .config.model_config import Config
 
 Names = str | Sequence[str] | None
 
+_CALL_OPTIONS = ("outputs", "request_id", "parameters", "priority", "top_k")
+_INFER_OPTIONS = (*_CALL_OPTIONS, "timeout")
+_MAP_OPTIONS = (*_INFER_OPTIONS, "batch_size", "pad", "trim", "concurrency", "retries", "executor", "progress")
+
+
+class _Partials:
+    """The partial results of `map`. They stay behind when the model is pickled."""
+
+    def __init__(self) -> None:
+        self.by_thread: weakref.WeakKeyDictionary[threading.Thread, Result | None] = weakref.WeakKeyDictionary()
+        self.latest: Result | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Partials, ()
+
 
 class Model(Shown):
     """A model on a Triton or MindSpore server, or on this machine. It can be shared by threads, and pickled."""
 
     check_outputs = True  # whether a reply is held to the config's names, datatypes and shapes
-    partial: Result | None = None  # the finished rows of the last `map`, if it did not end well
 
-    def __init__(self, transport: Transport, name: str, version: int | str | None = None) -> None:
+    def __init__(
+        self, transport: Transport, name: str, version: int | str | None = None, ordered: bool | None = True
+    ) -> None:
+        """`ordered` says whether the inputs are listed in their author's order. With None, the backend decides."""
         if version is not None and not str(version).isdecimal():
             raise InputError(f"model {name!r}: a version is a whole number, got {version!r}.")
         self.transport, self.name, self.version = transport, name, None if version is None else int(version)
         self._plain = Call(name, "" if version is None else str(self.version))
+        self._ordered = ordered
+        self._partials = _Partials()
         self.signature = Signature({})
         self.refresh()
 
     def refresh(self) -> bool:
         """Read the config again, and say whether it has changed. A call that does not fit does this by itself."""
         config = self.transport.ask("ModelConfig", name=self.name, version=self._plain.version).get("config", {})
-        changed = config != self.signature.config
-        if changed:
-            self.signature = Signature(config)
-        return changed
+        if config == self.signature.config:
+            return False
+        names = [tensor["name"] for tensor in config.get("input", ())]
+        if any(old != new and old in names for old, new in zip(self.inputs.names, names, strict=False)):
+            self._ordered = False  # an input has moved, and the caller may mean either order
+        signature = Signature(config, self._ordered)
+        self._plain = self._plain._replace(all_outputs=tuple(signature.outputs.names))
+        self.signature = signature
+        return True
+
+    def _trust_order(self) -> None:
+        self._ordered = self.signature.ordered = True
+
+    @property
+    def partial(self) -> Result | None:
+        """The finished rows of this thread's last `map`, if it did not end well.
+
+        A thread that has run no `map` sees those of the last one that failed in any thread.
+        """
+        return self._partials.by_thread.get(threading.current_thread(), self._partials.latest)
+
+    @partial.setter
+    def partial(self, result: Result | None) -> None:
+        partials, thread = self._partials, threading.current_thread()
+        if result is not None or partials.by_thread.get(thread) is partials.latest:
+            partials.latest = result
+        partials.by_thread[thread] = result
 
     @property
     def inputs(self) -> Specs:
@@ -90,20 +135,25 @@ class Model(Shown):
             if not (type(value) in (bool, str) or (type(value) in (int, float) and -(2**63) <= value < 2**64)):
                 raise InputError(f"parameter {key!r} must be text, a bool or a 64-bit number, got {value!r:.40}.")
         chosen = self.signature.choose(outputs or (self.outputs.names if top_k else None))
-        repeatable = not values.get("sequence_id")
-        return Call(
-            self.name, self._plain.version, chosen, str(request_id), json.dumps(values), int(top_k or 0), repeatable
+        return self._plain._replace(
+            outputs=chosen,
+            id=str(request_id),
+            parameters=json.dumps(values),
+            top_k=int(top_k or 0),
+            repeatable=not values.get("sequence_id"),
         )
 
     def decode(self, raw: Any, call: Call, rows: int | None) -> Reply:
-        """A reply, held to the config. It makes no call, so it is safe inside a load test."""
+        """A reply, held to the config and in its order. It makes no call, so it is safe inside a load test."""
         reply = self.transport.decode(raw)
+        outputs = reply.outputs
         if self.check_outputs and not call.top_k:
-            self.signature.check(reply.outputs, call.outputs, rows)
-        if call.outputs and len(reply.outputs) > len(call.outputs):
-            missing = set(call.outputs) - reply.outputs.keys()
-            return reply._replace(outputs={name: reply.outputs[name] for name in call.outputs if name not in missing})
-        return reply
+            self.signature.check(outputs, call.outputs, rows)
+        wanted = call.outputs or self._plain.all_outputs
+        if len(outputs) < 2 or tuple(outputs) == wanted:
+            return reply
+        ordered = {name: outputs[name] for name in wanted if name in outputs}
+        return reply._replace(outputs=ordered if call.outputs else ordered | outputs)
 
     def _decode_after_any_reload(self, raw: Any, call: Call, rows: int | None) -> Reply:
         try:
@@ -128,94 +178,156 @@ class Model(Shown):
 
     def require_plain(self, call: Call | None = None) -> None:
         if self.signature.decoupled:
-            raise InputError("it is decoupled, so it gives any number of replies. Use: for result in model.stream(...)")
+            caller = "seq" if self.signature.stateful else "model"
+            raise InputError(
+                f"it is decoupled, so it gives any number of replies. Use: for result in {caller}.stream(...)"
+                + (", inside: with model.sequence() as seq" if self.signature.stateful else "")
+            )
+        self._require_sequence(call, "infer")
+
+    def _require_sequence(self, call: Call | None, method: str) -> None:
         if self.signature.stateful and (call is None or call.repeatable):
-            raise InputError("it is stateful. Use: with model.sequence() as seq: seq.infer(...)")
+            raise InputError(f"it is stateful. Use: with model.sequence() as seq: seq.{method}(...)")
 
-    def infer(self, *inputs: Any, outputs: Names = None, timeout: float | None = None, **options: Any) -> Result:
-        """Send one request: the inputs in order, or one dict of them.
+    def _split(
+        self, inputs: Sequence[Any], keywords: dict[str, Any], valid: Collection[str], **declared: Any
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The keywords that are inputs, and the options. `declared` are those that the method's signature names."""
+        keywords = keywords | {name: value for name, value in declared.items() if value is not None}
+        return binding.split_keywords(self.signature.datatypes, bool(inputs), keywords, valid)
 
-        Options: `request_id`, `parameters`, `priority`, and `top_k`, whose answer `Result.labels` reads.
-        """
+    def _arguments(self, inputs: Sequence[Any], keywords: dict[str, Any]) -> tuple[Arrays, dict[str, Any]]:
+        """The arrays and the options of one request."""
         try:
-            for last in (False, True):
-                call, signature, started = None, self.signature, time.perf_counter()
-                try:
-                    call = self._call(outputs, options)
-                    self.require_plain(call)
-                    fitting = signature.for_values(inputs)
-                    arrays, rows = fitting.fit(inputs)
-                    raw = self.transport.send(
-                        self.transport.prepare(call, arrays, fitting.datatypes), self._timeout(timeout)
-                    )
-                    break
-                except (InputError, NotFoundError, ModelError) as error:
-                    ran = isinstance(error, ModelError) and call is not None and not call.repeatable
-                    if last or not (self.signature is not signature or self._changed()) or ran:
-                        raise
-            assert call is not None
-            return self._result(self._decode_after_any_reload(raw, call, rows), started)
+            named, options = self._split(inputs, keywords, _INFER_OPTIONS)
+            return self.signature.for_values(inputs).fit(inputs, named)[0], options
         except WorkbenchError as error:
-            raise error.about(f"model {self.name!r}") from error.__cause__
+            raise error.about(f"model {self.name!r}") from None
 
-    def _call(self, outputs: Names, options: dict[str, Any]) -> Call:
-        if options and (strange := options.keys() - {"request_id", "parameters", "priority", "top_k"}):
-            raise InputError(f"there is no option {strange.pop()!r}. Inputs go in order, or in one dict.")
-        return self.call(outputs, **options)
+    def _call(self, options: Mapping[str, Any]) -> Call:
+        return self.call(**{name: options[name] for name in _CALL_OPTIONS if name in options})
 
     def _result(self, reply: Reply, started: float) -> Result:
         return Result(reply[0], self.name, (time.perf_counter() - started) * 1e3, *reply[1:])
 
+    def infer(self, /, *inputs: Any, outputs: Names = None, timeout: float | None = None, **keywords: Any) -> Result:
+        """Send one request, and return its reply.
+
+        Args:
+            inputs: The inputs in order, or one dict of them.
+            outputs: The outputs to return, in this order. Default: all, in the config's order.
+            timeout: Seconds to wait. Default: the client's.
+            keywords: Inputs by name, and these options: `request_id` (text), `parameters` (a dict for the model),
+                `priority` (1 is the highest) and `top_k` (a number of classes, for `Result.labels`).
+        """
+        has_keywords = bool(keywords) or outputs is not None or timeout is not None
+        try:
+            for last in (False, True):
+                call, signature, started = self._plain, self.signature, time.perf_counter()
+                named, seconds = None, self.transport.timeout
+                try:
+                    if has_keywords:
+                        named, options = self._split(inputs, keywords, _INFER_OPTIONS, outputs=outputs, timeout=timeout)
+                        call, seconds = self._call(options), self._timeout(options.get("timeout"))
+                    self.require_plain(call)
+                    fitting = signature.for_values(inputs)
+                    arrays, rows = fitting.fit(inputs, named)
+                    raw = self.transport.send(self.transport.prepare(call, arrays, fitting.datatypes), seconds)
+                    break
+                except (InputError, NotFoundError, ModelError) as error:
+                    ran = isinstance(error, ModelError) and not call.repeatable
+                    if last or not (self.signature is not signature or self._changed()) or ran:
+                        raise
+            return self._result(self._decode_after_any_reload(raw, call, rows), started)
+        except WorkbenchError as error:
+            raise error.about(f"model {self.name!r}") from error.__cause__
+
     def map(
         self,
+        /,
         *data: Any,
         outputs: Names = None,
         batch_size: int | None = None,
         pad: Any = None,
         trim: Names = None,
         concurrency: int | None = None,
-        retries: int = 5,
+        retries: int | None = None,
         timeout: float | None = None,
         executor: Any = None,
         progress: bool | None = None,
-        **options: Any,
+        **keywords: Any,
     ) -> Result:
         """Run a whole data set, whose axis 0 counts rows, and return the rows in order.
 
-        Rows of equal shape are batched together. With `pad`, one value or one for each input, rows are sorted by
-        length and padded instead; `trim` names the outputs to cut back. `timeout` is for each request. After an error
-        or an interrupt, the finished rows are in the exception's `partial`, and in `model.partial`.
+        After an error or an interrupt, the finished rows are in the exception's `partial`, and in `model.partial`.
+
+        Args:
+            data: The inputs in order; or one dict, DataFrame or Dataset of them.
+            outputs: The outputs to return, in this order. Default: all, in the config's order.
+            batch_size: Rows in a request. Default: the model's limit, within 16 MB.
+            pad: One value, or a dict by input, with which rows of different lengths fill up a batch. Default: only
+                rows of equal shape share one.
+            trim: The outputs from which the padding is cut off again. Default: none.
+            concurrency: Requests in flight. Default: 8, or a local model's workers.
+            retries: How often a request goes again while the server or the model is away. Default: 5, over 8 s.
+            timeout: Seconds for each request. Default: the client's.
+            executor: A Dask client or a process pool that shares the work. Default: none.
+            progress: Whether to show a bar. Default: after a second, in a terminal or a notebook.
+            keywords: Inputs by name, and the options `request_id`, `parameters`, `priority` and `top_k` of `infer`.
         """
         try:
-            positive(whole=True, concurrency=concurrency, retries=retries or None)
             self.refresh()
-            self.require_plain()
-            if trim and pad is None:
-                raise InputError("trim= cuts padding off again, so it needs pad=.")
-            rows = Rows(self.signature, data, pad)
-            job = mapping.Job(
-                self,
-                self._call(outputs, options),
-                rows.batch_size(batch_size, self.transport.batch_rows),
-                self.signature.choose(trim),
-                concurrency or self.transport.in_flight,
-                retries,
-                self._timeout(timeout),
+            named, options = self._split(
+                data,
+                keywords,
+                _MAP_OPTIONS,
+                outputs=outputs,
+                batch_size=batch_size,
+                pad=pad,
+                trim=trim,
+                concurrency=concurrency,
+                retries=retries,
+                timeout=timeout,
+                executor=executor,
+                progress=progress,
             )
-            return mapping.run(job, rows, executor, progress)
+            self.require_plain()
+            rows = Rows(self.signature, data, options.get("pad"), keywords=named)
+            return mapping.run(self._job(rows, options), rows, options.get("executor"), options.get("progress"))
         except WorkbenchError as error:
             raise error.about(f"model {self.name!r}") from error.__cause__
 
+    def _job(self, rows: Rows, options: Mapping[str, Any]) -> Job:
+        concurrency, retries = options.get("concurrency", self.transport.in_flight), options.get("retries", 5)
+        positive(whole=True, concurrency=concurrency, retries=retries or None)
+        if options.get("trim") and "pad" not in options:
+            raise InputError("trim= cuts padding off again, so it needs pad=.")
+        return Job(
+            self,
+            self._call(options),
+            size=rows.batch_size(options.get("batch_size"), self.transport.batch_rows),
+            most_bytes=None if "batch_size" in options else REQUEST_BYTES,
+            trim=self.signature.choose(options.get("trim")),
+            concurrency=concurrency,
+            retries=retries,
+            timeout=self._timeout(options.get("timeout")),
+        )
+
     def stream(
-        self, *inputs: Any, outputs: Names = None, timeout: float | None = None, **options: Any
+        self, /, *inputs: Any, outputs: Names = None, timeout: float | None = None, **keywords: Any
     ) -> Iterator[Result]:
-        """Send one request to a decoupled model, and yield its replies. `timeout` is for the whole stream."""
+        """Send one request to a decoupled model, and yield its replies.
+
+        The arguments are those of `infer`, but `timeout` is for the whole stream.
+        """
         try:
             self.refresh()
-            call, (arrays, _) = self._call(outputs, options), self.signature.fit(inputs)
-            raws = self.transport.stream(
-                self.transport.prepare(call, arrays, self.signature.datatypes), self._timeout(timeout)
-            )
+            named, options = self._split(inputs, keywords, _INFER_OPTIONS, outputs=outputs, timeout=timeout)
+            call, (arrays, _) = self._call(options), self.signature.fit(inputs, named)
+            self._require_sequence(call, "stream")
+            arrays = {name: array.copy() for name, array in arrays.items()}  # they go out with the first read
+            prepared = self.transport.prepare(call, arrays, self.signature.datatypes)
+            raws = self.transport.stream(prepared, self._timeout(options.get("timeout")))
         except WorkbenchError as error:
             raise error.about(f"model {self.name!r}") from None
 
@@ -243,9 +355,6 @@ class Model(Shown):
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "partial": None}
 
     def _view(self) -> tuple[Any, ...]:
         signature, config = self.signature, self.signature.config
@@ -281,62 +390,6 @@ class Model(Shown):
         )
 
 
-class ModelSequence(Shown):
-    """Requests under one sequence id. None is ever sent twice.
-
-    Triton ends a sequence only with a request. If none had `end=True`, leaving the block sends one of zeros, whose
-    answer is dropped, so that the model's slot is free at once.
-    """
-
-    def __init__(self, model: Model, id: int | str | None = None) -> None:
-        self.model, self.id = model, sequence_id(model) if id is None else id
-        if not self.id:
-            raise InputError(f"model {model.name!r}: a sequence id must not be 0 or empty.")
-        self._last: Sequence[Any] | None = None
-        self._ended = False
-
-    def _flags(self, end: bool, options: dict[str, Any]) -> dict[str, Any]:
-        if self._ended:
-            raise InputError(f"model {self.model.name!r}: the sequence has ended. Start another with model.sequence().")
-        flags = {"sequence_id": self.id, "sequence_start": self._last is None, "sequence_end": bool(end)}
-        return options | {"parameters": {**(options.get("parameters") or {}), **flags}}
-
-    def infer(self, *inputs: Any, end: bool = False, **options: Any) -> Result:
-        """As `Model.infer`. `end=True` marks the last request."""
-        options = self._flags(end, options)
-        try:
-            result = self.model.infer(*inputs, **options)
-        except WorkbenchError as error:
-            if not isinstance(error, InputError | NotFoundError):  # it may have run
-                self._last, self._ended = inputs, end
-            raise
-        self._last, self._ended = inputs, end
-        return result
-
-    def __enter__(self) -> ModelSequence:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._last is not None and not self._ended:
-            with contextlib.suppress(WorkbenchError):  # then the server's idle limit ends it
-                arrays, _rows = self.model.signature.fit(self._last)
-                zeros = {name: np.full_like(a, b"" if a.dtype == object else 0) for name, a in arrays.items()}
-                self.infer(zeros, end=True, timeout=min(self.model.transport.timeout, 5))
-        self._ended = True
-
-    def _view(self) -> tuple[Any, ...]:
-        return (f"Sequence {self.id} of {self.model.name}, {'ended' if self._ended else 'open'}",)
-
-
-def sequence_id(model: Model) -> int | str:
-    """A random id that fits the model's control tensor."""
-    entries = model.signature.config.get("sequence_batching", {}).get("control_input", ())
-    kinds = {c.get("data_type") for entry in entries for c in entry.get("control", ()) if "CORRID" in c.get("kind", "")}
-    if "TYPE_STRING" in kinds:
-        return secrets.token_hex(8)
-    return 1 + secrets.randbits(30 if kinds & {"TYPE_INT32", "TYPE_UINT32"} else 52)
-
-
 def local(
     path: StrPath,
     workers: int | None = None,
@@ -358,7 +411,7 @@ def local(
     try:
         positive(whole=True, workers=workers, threads=threads)
         positive(timeout=timeout or 0)
-        backend, file, config = resolve(Path(path).expanduser().absolute(), version, config, options)
+        backend, file, config = resolve(local_path(path).absolute(), version, config, options)
         workers = workers or runtimes.cores()
         threads = threads or (1 if backend == "paddle" else max(runtimes.cores() // workers, 1))
         return Model(Local(backend, file, config.to_dict(), workers, threads, timeout), config.name)

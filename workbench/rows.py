@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, KeysView, Mapping, Sequence, ValuesView
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from . import tensors
-from .errors import InputError, positive, unknown
-from .signature import Shape, Signature, TensorSpec, fit_row, misfit
+from . import datasets, tensors
+from .errors import InputError, RaggedError, positive, unknown
+from .shapes import Shape, fit_row, misfit
+from .signature import Signature
+from .specs import TensorSpec
 
 _WINDOW_ROWS, _WINDOW_BYTES = 2**14, 2**25
-_REQUEST_BYTES = 2**24
+REQUEST_BYTES = 2**24  # what a batch stays within, unless the caller chooses its size
 
 Column = np.ndarray | list[np.ndarray]  # rows of one shape, or of several
 
@@ -36,56 +39,128 @@ class Batch:
 class Rows:
     """Data whose axis 0 counts rows, bound to a model's inputs. `first` is the number of its first row."""
 
-    def __init__(self, signature: Signature, values: Sequence[Any], pad: Any = None, first: int = 0) -> None:
-        values = [list(value) if isinstance(value, Iterator | KeysView | ValuesView) else value for value in values]
-        if len(values) == 1 and isinstance(values[0], list | tuple) and values[0] and isinstance(values[0][0], Mapping):
-            values = [_columns(values[0])]
+    def __init__(
+        self,
+        signature: Signature,
+        values: Sequence[Any],
+        pad: Any = None,
+        first: int = 0,
+        keywords: Mapping[str, Any] | None = None,
+    ) -> None:
+        values = datasets.as_values(signature.inputs, values)
         self.signature = signature = signature.for_values(values, rows=True)
         self.first = first
-        self.columns = dict(signature.bind(values))
-        counts = {spec.name: _count(spec, column) for spec, column in self.columns.items()}
+        pairs = signature.bind(values, keywords, rows=True, padded=pad is not None)
+        self.columns = {spec: datasets.as_column(column) for spec, column in pairs}
+        self.count = self._count()
+        if isinstance(pad, Mapping):
+            self.pad = dict(pad)
+        else:
+            self.pad = {} if pad is None else {spec.name: pad for spec in self.columns}
+        strangers = [name for name in self.pad if name not in signature.datatypes]
+        if strangers:
+            raise unknown("input", strangers[0], signature.datatypes).about("pad=")
+        self.row_bytes = sum(_row_bytes(spec, self._convert(spec, 0, 1)) for spec in self.columns) or 1  # of row 0
+
+    def _count(self) -> int:
+        """The number of rows. A shape input may be given once, and is then repeated for each."""
+        shared = [
+            spec
+            for spec, column in self.columns.items()
+            if spec.name in self.signature.shape_inputs and _is_one_value(spec, column)
+        ]
+        counts = {
+            spec.name: datasets.count(spec, column) for spec, column in self.columns.items() if spec not in shared
+        }
         if len(set(counts.values())) > 1:
             raise InputError(f"the inputs have different numbers of rows: {counts}. Make them equal.")
-        self.count = max(counts.values(), default=0)
-        if not self.count:
+        count = max(counts.values(), default=1 if shared else 0)
+        if not count:
             raise InputError("the data is empty; give at least one row.")
-        self.pad = dict(pad) if isinstance(pad, Mapping) else {} if pad is None else dict.fromkeys(counts, pad)
-        for name in self.pad.keys() - signature.datatypes.keys():
-            raise unknown("input", name, signature.datatypes).about("pad=")
-        self.row_bytes = sum(_row_bytes(spec, self._convert(spec, 0, 1)) for spec in self.columns) or 1
+        for spec in shared:
+            value = tensors.as_array(self.columns[spec])
+            self.columns[spec] = np.broadcast_to(value, (count, *value.shape))
+        return count
 
     def part(self, places: Any) -> dict[str, Any]:
         """Some rows as they were given, chosen by a slice or by an array of places."""
-        return {spec.name: _take(column, places) for spec, column in self.columns.items()}
+        part = {spec.name: datasets.take(column, places) for spec, column in self.columns.items()}
+        self._forget()
+        return part
+
+    def _forget(self) -> None:
+        for column in self.columns.values():
+            datasets.forget(column)
 
     def batch_size(self, asked: int | None, usual: int | None = None) -> int:
-        limit = self.signature.max_batch_size
+        limit = max(self.signature.max_batch_size, 1)
         positive(whole=True, batch_size=asked)
-        if asked is not None and asked > max(limit, 1):
+        if asked is not None and asked > limit:
             raise InputError(
-                f"batch_size={asked} is more than the max_batch_size of {limit}. Use at most {max(limit, 1)}."
+                f"batch_size={asked} is more than the max_batch_size of {self.signature.max_batch_size}. "
+                f"Use at most {limit}."
             )
-        return asked or max(min(usual or limit, limit, _REQUEST_BYTES // self.row_bytes), 1)
+        return asked or min(usual or limit, limit)
 
-    def batches(self, size: int, sort: bool = True) -> Iterator[Batch]:
-        """Batches of at most `size` rows. Rows of one batch have equal shapes, or are padded to them."""
-        step = max(min(_WINDOW_ROWS, _WINDOW_BYTES // self.row_bytes) // size, 1) * size
-        for start in range(0, self.count, step):
-            count = min(step, self.count - start)
-            window = {spec: self._convert(spec, start, start + count) for spec in self.columns}
-            for group in self._groups(window, count, sort and size > 1):
-                for at in range(0, len(group), size):
-                    yield self._batch(window, group[at : at + size], self.first + start)
+    def spans(self, most_rows: int, most_bytes: int, step: int = 1) -> Iterator[tuple[slice, np.ndarray]]:
+        """The data in stretches within both limits, with the bytes of each row.
+
+        All but the last have a multiple of `step` rows, whatever the limits.
+        """
+        most_rows = max(most_rows // step, 1) * step
+        varying = [spec for spec in self.columns if self._varies(spec)]
+        fixed = sum(self._fixed_size(spec) for spec in self.columns if spec not in varying)
+        start = 0
+        while start < self.count:
+            stop = min(start + most_rows, self.count)
+            if varying:
+                columns = [datasets.row_sizes(self.columns[spec], spec.datatype, start, stop) for spec in varying]
+                sizes = _within((fixed + sum(row) for row in zip(*columns, strict=True)), most_bytes, step)
+            else:
+                sizes = np.full(min(max(most_bytes // max(fixed, 1) // step, 1) * step, stop - start), fixed)
+            yield slice(start, start + len(sizes)), sizes
+            start += len(sizes)
+
+    def _varies(self, spec: TensorSpec) -> bool:
+        """Whether the rows of an input can differ in size."""
+        column = self.columns[spec]
+        if hasattr(column, "dtype") and hasattr(column, "ndim") and column.ndim > 1 and column.dtype != object:
+            return spec.datatype == "BYTES"
+        return spec.datatype == "BYTES" or -1 in self.signature.dims(spec)
+
+    def _fixed_size(self, spec: TensorSpec) -> int:
+        dims = self.signature.dims(spec)
+        return math.prod(self.columns[spec].shape[1:] if -1 in dims else dims) * tensors.item_size(spec.datatype)
+
+    def batches(self, size: int, sort: bool = True, most_bytes: int | None = None) -> Iterator[Batch]:
+        """Batches of at most `size` rows, and of fewer where they would pass `most_bytes`.
+
+        Rows of one batch have equal shapes, or are padded to them.
+        """
+        most_rows = max(_WINDOW_ROWS // size, 1) * size
+        for span, sizes in self.spans(most_rows, _WINDOW_BYTES, 1 if most_bytes else size):
+            window = {spec: self._convert(spec, span.start, span.stop) for spec in self.columns}
+            self._forget()
+            roomy = most_bytes is None or int(sizes.max()) * size <= most_bytes
+            for group in self._groups(window, len(sizes), sort and size > 1):
+                at = 0
+                while at < len(group):
+                    rows = group[at : at + size]
+                    if most_bytes and not roomy:
+                        rows = rows[: max(most_bytes // max(int(sizes[rows].max()), 1), 1)]
+                    yield self._batch(window, rows, self.first + span.start)
+                    at += len(rows)
 
     def _convert(self, spec: TensorSpec, start: int, stop: int) -> Column:
-        part, dims, row = _take(self.columns[spec], slice(start, stop)), self.signature.dims(spec), 0
+        part, dims, row = datasets.take(self.columns[spec], slice(start, stop)), self.signature.dims(spec), 0
         try:
             try:
                 dense = self.signature.convert(spec, part)
+            except RaggedError:
+                pass
             except InputError as error:
-                if "ragged" not in str(error):
-                    row = error.row or 0
-                    raise
+                row = error.row or 0
+                raise
             else:
                 shape = self._fit(spec, dense.shape[1:], dims)
                 dense = dense.reshape(len(dense), *shape)
@@ -121,11 +196,13 @@ class Rows:
                 lengths += np.fromiter(map(len, column.flat), np.int64, column.size).reshape(count, -1).sum(axis=1)
         order = np.argsort(-lengths, kind="stable").tolist() if lengths.any() else range(count)
         exact = [column for spec, column in ragged.items() if spec.name not in self.pad]
-        if not exact:
+        alike = [column for spec, column in window.items() if spec.name in self.signature.shape_inputs]
+        if not exact and not alike:
             return [order]
         groups: dict[Any, list[int]] = {}
         for row in order:
-            groups.setdefault(tuple(column[row].shape for column in exact), []).append(row)
+            key = (*(column[row].shape for column in exact), *(column[row].tobytes() for column in alike))
+            groups.setdefault(key, []).append(row)
         return list(groups.values())
 
     def _batch(self, window: dict[TensorSpec, Column], rows: Sequence[int], offset: int) -> Batch:
@@ -148,29 +225,23 @@ class Rows:
         return batch
 
 
-def _take(column: Any, places: Any) -> Any:
-    if isinstance(column, list | tuple | range) and not isinstance(places, slice):
-        return [column[place] for place in places]
-    return getattr(column, "iloc", column)[places]
+def _is_one_value(spec: TensorSpec, column: Any) -> bool:
+    """Whether what was given for a shape input is one shape, and not a shape for each row."""
+    if not isinstance(column, list | tuple | np.ndarray) or not len(column):
+        return False
+    return np.ndim(column[0]) == 0 and spec.shape in ((len(column),), (-1,))
 
 
-def _count(spec: TensorSpec, column: Any) -> int:
-    if (
-        isinstance(column, str | bytes | Mapping | set)
-        or not hasattr(column, "__len__")
-        or getattr(column, "ndim", 1) == 0
-    ):
-        raise InputError(f"input {spec.name!r}: expected rows, got one {type(column).__name__}. Put it in a list.")
-    return len(column)
+def _within(sizes: Iterator[int], most_bytes: int, step: int) -> np.ndarray:
+    """The first sizes, up to the multiple of `step` at which their sum reaches `most_bytes`."""
+    taken, total = [], 0
+    for size in sizes:
+        taken.append(size)
+        total += size
+        if total >= most_bytes and len(taken) % step == 0:
+            break
+    return np.array(taken)
 
 
 def _row_bytes(spec: TensorSpec, column: Column) -> int:
     return tensors.wire_size(column[:1] if isinstance(column, np.ndarray) else column[0], spec.datatype)
-
-
-def _columns(records: Sequence[Any]) -> dict[str, list[Any]]:
-    """One list for each input, from one dict for each row."""
-    for row, record in enumerate(records):
-        if not isinstance(record, Mapping) or record.keys() != records[0].keys():
-            raise InputError(f"row {row} does not have the inputs of row 0, {list(records[0])}.")
-    return {name: [record[name] for record in records] for name in records[0]}

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from .errors import FormatError, InputError, nearest
+from .errors import FormatError, InputError, RaggedError, nearest
 
 Buffer = bytes | bytearray | memoryview
 
@@ -25,6 +26,7 @@ DTYPES: dict[str, np.dtype] = {
 DATATYPES = {dtype: name for name, dtype in DTYPES.items() if name != "BF16"}
 MAX_BYTES = 2**31 - 1  # the most that protobuf, and so Triton, takes in one message
 
+_EXACT_UP_TO = {"BF16": 2.0**8, "FP16": 2.0**11, "FP32": 2.0**24}  # each holds every integer up to here
 _LENGTH = struct.Struct("<I")
 
 
@@ -44,13 +46,13 @@ def datatype_of(kind: Any) -> str:
         raise InputError(f"Triton has no datatype {kind}. {nearest(str(kind), DTYPES)}") from None
 
 
-def as_array(value: Any, text: bool = False) -> np.ndarray:
-    """An array with exactly the values of a list, a pandas object, a torch tensor or a scalar."""
+def as_array(value: Any, datatype: str = "FP64") -> np.ndarray:
+    """An array with exactly the values of a list, a pandas object, a torch tensor or a scalar, meant for `datatype`."""
     if isinstance(value, np.ndarray):
         if type(value) is not np.ndarray and np.ma.is_masked(value):
-            raise refusal(np.ma.getdata(value), np.ma.getmaskarray(value), "is masked. Fill it with .filled(value)")
+            raise _masked(value)
         if value.dtype == object and value.size and isinstance(value.flat[0], np.ndarray | list | tuple):
-            return as_array(value.tolist(), text)  # a column of rows
+            return as_array(value.tolist(), datatype)  # a column of rows
         return np.asarray(value)
     if hasattr(value, "detach"):
         value = value.detach().cpu()
@@ -59,18 +61,54 @@ def as_array(value: Any, text: bool = False) -> np.ndarray:
         # Columns of several types, and integers with gaps, would otherwise meet in float64 and lose digits.
         kinds = set(value.dtypes) if value.ndim == 2 else {value.dtype}
         plain = len(kinds) == 1 and isinstance(kinds.pop(), np.dtype)
-        return as_array(value.to_numpy(None if plain else object), text)
+        return as_array(value.to_numpy(None if plain else object), datatype)
+    text = datatype == "BYTES"
     if text and isinstance(value, bytearray | memoryview):
         value = bytes(value)
     elif text and isinstance(value, list) and value and isinstance(value[0], bytearray | memoryview):
         return objects(value)  # numpy would take each for a row of numbers
     try:
         array = np.array(value, dtype=object) if text else np.asarray(value)
-    except (ValueError, TypeError, RuntimeError) as error:
+    except (ValueError, TypeError, RuntimeError, np.ma.MaskError) as error:
         raise _ragged(value) or InputError(f"cannot be read as an array: {error}") from None
-    if array.dtype.kind in "SU" or (array.dtype.kind == "f" and array.size and np.abs(array).max() >= 2.0**53):
-        return np.array(value, dtype=object)  # numpy's common type would trim NULs or round large integers
-    return array
+    if isinstance(value, list | tuple) and _loses_values(value, array, datatype):
+        return np.array(value, dtype=object)
+    return np.array(value, dtype=object) if array.dtype.kind in "SU" else array  # numpy's own text drops NULs
+
+
+def _levels(nested: Sequence[Any], count: int) -> Iterator[Sequence[Any]]:
+    """A nested list, then the items of all its lists, and so on."""
+    for level in range(count):
+        if level:
+            nested = [item for part in nested if isinstance(part, list | tuple) for item in part]
+        yield nested
+
+
+def _loses_values(nested: Sequence[Any], array: np.ndarray, datatype: str) -> bool:
+    """Whether `array` holds large integers of the list as floats, which may be rounded. Refuses masked values."""
+    # A lone masked value has become NaN. So the numbers themselves need a look only if one is large or NaN.
+    doubtful = array.dtype.kind == "f" and not np.abs(array).max(initial=0) < _EXACT_UP_TO.get(datatype, 2.0**53)
+    integers = False
+    for parts in _levels(nested, array.ndim if doubtful else array.ndim - 1):
+        types = set(map(type, parts))
+        if types <= {list, tuple, float}:
+            continue
+        if any(issubclass(kind, np.ma.MaskedArray) for kind in types) and any(map(np.ma.is_masked, parts)):
+            raise _masked(np.ma.array(array, mask=_mask(nested)))
+        integers = integers or (doubtful and any(map(_is_integer, parts)))
+    return integers
+
+
+def _is_integer(part: Any) -> bool:
+    return isinstance(part, int) or "int" in str(getattr(part, "dtype", ""))
+
+
+def _mask(nested: Any) -> Any:
+    return list(map(_mask, nested)) if isinstance(nested, list | tuple) else np.ma.getmaskarray(nested)
+
+
+def _masked(array: np.ndarray) -> InputError:
+    return refusal(np.ma.getdata(array), np.ma.getmaskarray(array), "is masked. Fill it with .filled(value)")
 
 
 def _ragged(value: Any, path: str = "") -> InputError | None:
@@ -84,7 +122,7 @@ def _ragged(value: Any, path: str = "") -> InputError | None:
         except (TypeError, RuntimeError):
             return None
         if shapes[-1] != shapes[0]:
-            return InputError(
+            return RaggedError(
                 f"the rows are ragged: row {path}{index} has shape {shapes[-1]} where row {path}0 has {shapes[0]}. "
                 "Make them equal, or use map(), which takes rows of different lengths."
             )
@@ -104,16 +142,17 @@ def refusal(array: np.ndarray, bad: Any, reason: str) -> InputError:
 def convert(value: Any, datatype: str) -> np.ndarray:
     """`value` in a datatype. Floats may round to narrower floats; any other change of a value is an error."""
     dtype = DTYPES[datatype]
+    array = as_array(value, datatype)
     if datatype == "BYTES":
-        array = as_array(value, text=True)
         return objects(_utf8(array)).reshape(array.shape)
-    array = as_array(value)
     if array.dtype == dtype and datatype != "BF16":
         return array
     if array.dtype.kind == "O":
         array = _unbox(array, datatype)
     elif array.dtype.name == "bfloat16":
         array = array.astype(np.float32)
+    elif array.dtype.kind in "SU" and array.size:
+        raise refusal(array, True, _not_a_number(array.flat[0], datatype))
     elif array.dtype.kind not in "biuf":
         raise InputError(f"expected numbers for {datatype}, got {array.dtype} values. Convert them first.")
     with np.errstate(all="ignore"):
@@ -131,6 +170,32 @@ def _inexact(datatype: str) -> str:
     return f"does not fit {datatype} exactly. Round, clip or cast the data yourself if that is meant"
 
 
+def _is_missing(item: Any) -> bool:
+    return item is None or type(item).__name__ in ("NAType", "NaTType") or (isinstance(item, float) and item != item)
+
+
+def _not_a_number(item: Any, datatype: str) -> str:
+    if _is_missing(item):
+        fix = "Fill or drop it"
+    elif isinstance(item, str | bytes | os.PathLike):
+        fix = "If it names a file, pass wb.read_inputs(path, model). Other text must be parsed or tokenized first"
+    else:
+        fix = "Convert it to numbers first"
+    return f"is not a number, as {datatype} needs. {fix}"
+
+
+def _how_to_make_text(item: Any) -> str:
+    if _is_missing(item):
+        return "Fill or drop it"
+    if isinstance(item, os.PathLike):
+        return "To send the file, pass wb.read_inputs(path, model), or path.read_bytes()"
+    if isinstance(item, str):
+        return 'It holds a lone surrogate: mend it, or pass text.encode(errors="replace")'
+    if isinstance(item, int | float | np.number):
+        return "To send it as text, convert it with str()"
+    return "Pass what the model reads: text, or the bytes of a file"
+
+
 def _changed(source: np.ndarray, result: np.ndarray) -> np.ndarray:
     bad = (result != source) | (result.astype(source.dtype) != source)
     if source.dtype.kind != result.dtype.kind:
@@ -146,8 +211,9 @@ def _unbox(array: np.ndarray, datatype: str) -> np.ndarray:
     result = np.empty(array.size, np.float64 if rounds else DTYPES[datatype])
     for index, item in enumerate(array.flat):
         item = item.item() if isinstance(item, np.generic) else item
-        reason = f"is not a number, as {datatype} needs. Fill or drop it"
-        if isinstance(item, int | float):
+        if not isinstance(item, int | float):
+            reason = _not_a_number(item, datatype)
+        else:
             try:
                 result[index] = item
                 if rounds and isinstance(item, float):
@@ -183,7 +249,7 @@ def _utf8(array: np.ndarray) -> list[bytes]:
         try:
             items[index] = item.encode() if isinstance(item, str) else bytes(item if isinstance(item, Buffer) else None)  # type: ignore[arg-type]
         except (TypeError, UnicodeEncodeError):
-            reason = "is not valid text or bytes, as BYTES needs. Fill or drop it, or convert it with str()"
+            reason = f"is not valid text or bytes, as BYTES needs. {_how_to_make_text(item)}"
             raise _ragged(array.tolist()) or refusal(array, np.arange(array.size) == index, reason) from None
     return items
 
@@ -262,7 +328,7 @@ def decode(raw: Buffer, datatype: Any, shape: Sequence[int]) -> np.ndarray:
 def encode_bytes(values: Any) -> bytes:
     """Strings in the BYTES wire format: for each, a little-endian 32-bit length and then its UTF-8 bytes."""
     try:
-        return bytes(_frame(_utf8(as_array(values, text=True))))
+        return bytes(_frame(_utf8(as_array(values, "BYTES"))))
     except InputError as error:
         raise error if error.row is None else error.about(f"row {error.row}") from None
 

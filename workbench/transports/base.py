@@ -26,6 +26,7 @@ class Call(NamedTuple):
     parameters: str = "{}"  # as JSON
     top_k: int = 0
     repeatable: bool = True  # false where running twice would change the model's state
+    all_outputs: tuple[str, ...] = ()  # those in the model's config
     placed: tuple[tuple[str, str, str, int, int], ...] = ()  # side, tensor, shared-memory region, offset, size
 
 

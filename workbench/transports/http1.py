@@ -32,6 +32,8 @@ class Response:
 class Http1Session:
     """httptools calls the `on_` methods."""
 
+    closes_gently = False
+
     def __init__(self) -> None:
         self.usable, self.expected = True, 0
         self.exchanges: tuple[Exchange, ...] = ()

@@ -113,6 +113,7 @@ class GrpcSession:
         self._streams: dict[int, _Stream] = {}
         self._sending: dict[int, _Stream] = {}
         self._unwritten = 0
+        self._abandoned = False
 
     @property
     def exchanges(self) -> Collection[Exchange]:
@@ -135,10 +136,22 @@ class GrpcSession:
         self._unwritten += 1
         return self._unwritten * 4 >= len(self._calls)
 
+    @property
+    def closes_gently(self) -> bool:
+        """Triton before 2.57 can crash if a plain call is cancelled just as it begins or ends."""
+        return self._abandoned or any(
+            stream and not exchange.request.streams for exchange, stream in self._calls.items()
+        )
+
     def cancel(self, exchange: Exchange) -> None:
+        """A stream is cancelled now. A plain call is left to end, or to go with its connection: see `closes_gently`."""
         stream = self._calls.pop(exchange)
-        if stream is not None:
-            self._forget(stream, reset=True)
+        self.usable = False
+        if stream is None:
+            return
+        if not exchange.request.streams and not stream.unsent:
+            self._abandoned = True
+        self._forget(stream, reset=exchange.request.streams)
 
     def _forget(self, stream: _Stream, reset: bool) -> None:
         del self._streams[stream.id]

@@ -75,7 +75,7 @@ class Loop(Flight):
         if self._at_rest and not self._in_flight and not self._set.closed:
             self._pool.give_back(self._set)
         else:
-            self._set.close()
+            self._pool.discard(self._set)
 
     def _assign(self, exchange: Exchange) -> None:
         """Hand a request to a connection that has room, or to a new one."""
@@ -229,8 +229,6 @@ class Loop(Flight):
             connection.session.cancel(oldest)
             if connection.socket.ready:
                 self._unwritten.add(connection)
-            if not connection.session.exchanges and connection.heard_at < oldest.deadline - self._timeout / 2:
-                connection.session.usable = False  # it has gone silent, and may be dead
             self._update(connection)
             self._end(oldest, self._late())
         if self._pool.keep_alive:

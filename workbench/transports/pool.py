@@ -40,6 +40,12 @@ class Connection:
         self.used = False  # whether a request has ended on it
         self.heard_at, self.pinged_at = time.perf_counter(), 0.0
 
+    def close(self) -> None:
+        if self.session.closes_gently:
+            self.socket.close_gently()
+        else:
+            self.socket.close()
+
 
 class ConnectionSet:
     """Connections under one selector."""
@@ -50,7 +56,6 @@ class ConnectionSet:
         self.resolving: set[Connection] = set()
         self.closed, self.idle_since = False, 0.0
         self._selector = selectors.DefaultSelector()
-        forks.watch(self)
 
     def watch(self, connection: Connection, events: int) -> None:
         """Wait for these events on the connection's socket; 0 for none."""
@@ -78,20 +83,24 @@ class ConnectionSet:
 
     def drop(self, connection: Connection) -> None:
         self.watch(connection, 0)
-        connection.socket.close()
+        connection.close()
         self.connections.discard(connection)
         self.resolving.discard(connection)
         self.with_room.pop(connection, None)
 
     def close(self) -> None:
-        """Close our descriptors only. Nothing is sent or unregistered, so this is safe in a forked child too."""
         self.closed = True
-        for connection in self.connections:
-            connection.socket.close()
+        self._selector.close()
+        while self.connections:
+            self.connections.pop().close()
+
+    def disown(self) -> None:
+        """Close a forked child's descriptors. Nothing is read, sent or unregistered: the parent still uses them."""
+        self.closed = True
         with contextlib.suppress(OSError):  # a child does not inherit macOS's kqueue
             self._selector.close()
-
-    after_fork = close
+        while self.connections:
+            self.connections.pop().socket.close()
 
 
 class Pool:
@@ -109,7 +118,8 @@ class Pool:
         self._new_session, self._tls, self._server_name = new_session, tls, server_name or address.host
         self._lookup: Lookup | None = None
         self._idle: list[ConnectionSet] = []
-        weakref.finalize(self, _close_all, self._idle)
+        self._open: set[ConnectionSet] = set()  # idle or in use
+        weakref.finalize(self, _close_all, self._open)
         forks.watch(self)
 
     def new_connection(self) -> Connection:
@@ -122,11 +132,13 @@ class Pool:
         try:
             return self._idle.pop()
         except IndexError:
-            return ConnectionSet()
+            fresh = ConnectionSet()
+        self._open.add(fresh)
+        return fresh
 
     def give_back(self, idle: ConnectionSet) -> None:
         if len(self._idle) >= _KEPT_SETS:
-            idle.close()
+            self.discard(idle)
             return
         if len(idle.connections) > _KEPT_CONNECTIONS:
             for connection in list(idle.connections)[_KEPT_CONNECTIONS:]:
@@ -134,15 +146,23 @@ class Pool:
         idle.idle_since = time.perf_counter()
         self._idle.append(idle)
 
+    def discard(self, spent: ConnectionSet) -> None:
+        spent.close()
+        self._open.discard(spent)
+
     def after_fork(self) -> None:
         self._lookup = None  # its thread, if it has one, is the parent's
         self._idle.clear()
+        while self._open:
+            self._open.pop().disown()
 
     def close(self) -> None:
-        _close_all(self._idle)
+        """Close the sets that no call is using."""
+        with contextlib.suppress(IndexError):  # another thread may take the last one
+            while True:
+                self.discard(self._idle.pop())
 
 
-def _close_all(sets: list[ConnectionSet]) -> None:
-    with contextlib.suppress(IndexError):  # another thread may take the last one
-        while True:
-            sets.pop().close()
+def _close_all(sets: set[ConnectionSet]) -> None:
+    while sets:
+        sets.pop().close()

@@ -50,11 +50,15 @@ class Session(Protocol):
     def has_room(self) -> bool:
         """Whether it takes another request now."""
 
+    @property
+    def closes_gently(self) -> bool:
+        """Whether the server should be left to finish its work before the connection is closed."""
+
     def begin(self, exchange: Exchange) -> bool:
         """Take a request, and say whether to write at once. Else it goes out with the next ones."""
 
     def cancel(self, exchange: Exchange) -> None:
-        """Give up a request."""
+        """Give up a request. The connection takes no new ones afterwards."""
 
     def ping(self) -> None:
         """Ask the server for a sign of life."""

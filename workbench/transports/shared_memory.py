@@ -2,76 +2,45 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-import mmap
-import os
-import re
-import secrets
-import weakref
+import time
 from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import files, tensors
-from ..errors import ModelError, NotFoundError, SetupError, WorkbenchError
+from .. import tensors
+from ..errors import ModelError, NotFoundError, RegionError, WorkbenchError
 from ..signature import check_size
-from .base import Arrays, Call, Reply, Transport
+from . import loop
+from .base import Arrays, Call, Flight, Landed, Reply, Transport
 from .kserve import KServe, assemble
-
-_FOLDER = Path("/dev/shm")
-
-
-def _owner() -> str:
-    return f"workbench_{Path('/proc/self/ns/pid').stat().st_ino}_"
+from .regions import Region, Regions
 
 
-class _Region:
-    """Memory mapped here and by the server. Its file is gone once both have it, so no crash can leave one."""
+class _Prepared(NamedTuple):
+    call: Call
+    arrays: Arrays
+    datatypes: Mapping[str, str]
+    sizes: dict[str, int]
 
-    def __init__(self, wire: KServe, size: int) -> None:
-        self.name, self.size = f"{_owner()}{os.getpid()}_{secrets.token_hex(4)}", size
-        path = _FOLDER / self.name
-        with files.os_errors(f"reserve {size} bytes in", _FOLDER):
-            descriptor = os.open(path, os.O_CREAT | os.O_EXCL | os.O_RDWR, 0o600)
-            try:
-                os.posix_fallocate(descriptor, 0, size)  # a full /dev/shm would otherwise be a SIGBUS later
-                wire.ask("SystemSharedMemoryRegister", name=self.name, key=f"/{self.name}", offset=0, byte_size=size)
-                self.memory = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
-            finally:
-                os.close(descriptor)
-                path.unlink()
-
-
-def _release(wire: KServe, regions: list[_Region]) -> None:
-    while regions:
-        region = regions.pop()
-        del region.memory
-        with contextlib.suppress(WorkbenchError):
-            wire.ask("SystemSharedMemoryUnregister", timeout=2, name=region.name)
+    @property
+    def key(self) -> tuple[Any, ...]:
+        """What decides the sizes of the outputs, for most models."""
+        call = self.call
+        shapes = tuple((name, array.shape) for name, array in self.arrays.items())
+        return call.model, call.version, call.outputs or call.all_outputs, shapes
 
 
 class SharedMemory(Transport):
-    """Regions are kept from call to call, since mapping one costs as much as filling it, until `close`."""
+    """Inputs always go through memory. Outputs do once a first reply to inputs of these shapes has shown their size."""
 
     def __init__(self, wire: KServe) -> None:
-        if not hasattr(os, "posix_fallocate") or not _FOLDER.is_dir():
-            raise SetupError("shared_memory=True needs Linux, and a server on the same machine.")
-        self.wire, self.address, self.url, self.timeout, self.uploads = (
-            wire,
-            wire.address,
-            wire.url,
-            wire.timeout,
-            wire.uploads,
-        )
-        self._idle: list[_Region] = []
-        self._spent: list[_Region] = []  # the server may still write to these
-        self._sizes: dict[Any, dict[str, int]] = {}
-        self._swept = False
-        for regions in (self._idle, self._spent):
-            weakref.finalize(self, _release, wire, regions)
+        self.wire, self.address, self.uploads = wire, wire.address, wire.uploads
+        self.url, self.timeout = wire.url, wire.timeout
+        self.regions = Regions(wire)
+        self.output_sizes: dict[tuple[Any, ...], dict[str, int]] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return SharedMemory, (self.wire,)
@@ -79,81 +48,137 @@ class SharedMemory(Transport):
     def ask(self, method: str, timeout: float | None = None, **fields: Any) -> dict[str, Any]:
         return self.wire.ask(method, timeout, **fields)
 
-    def prepare(self, call: Call, arrays: Arrays, datatypes: Mapping[str, str]) -> Any:
+    def prepare(self, call: Call, arrays: Arrays, datatypes: Mapping[str, str]) -> _Prepared:
         sizes = {name: tensors.wire_size(array, datatypes[name]) for name, array in arrays.items()}
         check_size(sum(sizes.values()))
-        return call, arrays, datatypes, sizes
+        return _Prepared(call, arrays, datatypes, sizes)
 
-    def stream(self, prepared: Any, timeout: float) -> Iterator[Reply]:
-        return map(self.wire.decode, self.wire.stream(self.wire.prepare(*prepared[:3]), timeout))
+    def send(self, prepared: _Prepared, timeout: float) -> Reply:
+        reply: Reply = loop.call(self.flight(timeout), prepared)
+        return reply
+
+    def stream(self, prepared: _Prepared, timeout: float) -> Iterator[Reply]:
+        request = self.wire.prepare(prepared.call, prepared.arrays, prepared.datatypes)
+        return map(self.wire.decode, self.wire.stream(request, timeout))
 
     def decode(self, raw: Reply) -> Reply:
         return raw
 
-    def send(self, prepared: Any, timeout: float) -> Reply:
-        """Outputs go through memory too once a first reply to inputs of these shapes has shown their size."""
-        call, arrays, *_ = prepared
-        key = (*call[:3], *(array.shape for array in arrays.values()))
-        outputs = self._sizes.get(key, {}) if call.repeatable and not call.top_k else {}
-        try:
-            reply = self._send(prepared, outputs, timeout)
-        except (ModelError, NotFoundError) as error:
-            if not (call.repeatable and re.search("shared.memory", str(error), re.IGNORECASE)):
-                raise
-            _release(self.wire, self._idle)  # an output has grown, or the server has restarted
-            reply = self._send(prepared, {}, timeout)
-        if len(self._sizes) > 1024:
-            self._sizes.clear()
-        if not call.top_k and all(array.dtype != object for array in reply.outputs.values()):
-            self._sizes[key] = {name: max(array.nbytes, 1) for name, array in reply.outputs.items()}
-        return reply
+    def flight(self, timeout: float) -> Flight:
+        return _Flight(self, timeout)
 
-    def _send(self, prepared: Any, outputs: dict[str, int], timeout: float) -> Reply:
-        call, arrays, datatypes, sizes = prepared
-        places, end = {}, 0
-        for side, named in (("input", sizes), ("output", outputs)):
-            for name, size in named.items():
-                places[side, name], end = slice(end, end + size), end + size + -size % 64
-        region = self._take(max(end, 1))
-        pool = self._spent
-        try:
-            for name, array in arrays.items():
-                region.memory[places["input", name]] = np.frombuffer(tensors.to_wire(array, datatypes[name]), np.uint8)
-            placed = tuple((*key, region.name, at.start, at.stop - at.start) for key, at in places.items())
-            call = call._replace(placed=placed, outputs=tuple(outputs) or call.outputs)
-            head, buffers = self.wire.unpack(self.wire.send(self.wire.prepare(call, arrays, datatypes), timeout))
-            if outputs:
-                buffers = [
-                    region.memory[places["output", name]][: math.prod(shape) * tensors.item_size(datatype)].copy().data
-                    for name, datatype, shape in head.outputs
-                ]
-            pool = self._idle
-            return assemble(head, buffers)
-        except (ModelError, NotFoundError):
-            pool = self._idle  # the server has answered, so it is done with the region
-            raise
-        finally:
-            pool.append(region)
-
-    def _take(self, size: int) -> _Region:
-        if not self._swept:
-            self._swept = True
-            self._sweep()
-        with contextlib.suppress(IndexError):
-            region = self._idle.pop()
-            if region.size >= size:
-                return region
-            _release(self.wire, [region])
-        return _Region(self.wire, size)
-
-    def _sweep(self) -> None:
-        """Unregister the regions of clients on this machine that were killed."""
-        regions = self.wire.ask("SystemSharedMemoryStatus").get("regions", ())
-        for name in (region if isinstance(region, str) else region["name"] for region in regions):
-            if (match := re.match(rf"{_owner()}(\d+)_", name)) and not Path("/proc", match[1]).exists():
-                self.wire.ask("SystemSharedMemoryUnregister", name=name)
+    def note_sizes(self, prepared: _Prepared, outputs: Arrays) -> None:
+        """A request that places its outputs gets no others, so that is done only if the reply has them all."""
+        call = prepared.call
+        whole = outputs.keys() == set(call.outputs or call.all_outputs)
+        if whole and not call.top_k and all(array.dtype != object for array in outputs.values()):
+            if len(self.output_sizes) > 1024:
+                self.output_sizes.clear()
+            known = self.output_sizes.get(prepared.key, {})
+            sizes = {name: max(array.nbytes, known.get(name, 1)) for name, array in outputs.items()}
+            self.output_sizes[prepared.key] = sizes
 
     def close(self) -> None:
-        _release(self.wire, self._idle)
-        _release(self.wire, self._spent)
+        self.regions.close()
         self.wire.close()
+
+
+@dataclass(eq=False)
+class _Placed:
+    """A request in flight, and where its tensors lie."""
+
+    prepared: _Prepared
+    token: Any
+    first_try: bool
+    region: Region | None = None
+    outputs: dict[str, slice] | None = None
+
+
+class _Flight(Flight):
+    def __init__(self, transport: SharedMemory, timeout: float) -> None:
+        self.pending = 0
+        self._transport, self._wire, self._regions = transport, transport.wire, transport.regions
+        self._inner = transport.wire.flight(timeout)
+        self._placed: set[_Placed] = set()
+        self._ended: list[Landed] = []
+
+    def start(self, prepared: _Prepared, token: Any) -> None:
+        self.pending += 1
+        self._send(_Placed(prepared, token, first_try=True))
+
+    def _send(self, placed: _Placed) -> None:
+        self._placed.add(placed)
+        try:
+            call = self._place(placed)
+        except WorkbenchError as error:
+            self._placed.remove(placed)
+            self._ended.append((placed.token, time.perf_counter(), error))
+            return
+        self._inner.start(self._wire.prepare(call, placed.prepared.arrays, placed.prepared.datatypes), placed)
+
+    def _place(self, placed: _Placed) -> Call:
+        """Copy the inputs into a region, and return the call that points to it."""
+        call, arrays, datatypes, input_sizes = placed.prepared
+        output_sizes = {}
+        if placed.first_try and call.repeatable and not call.top_k:  # an output that has grown needs a second try
+            output_sizes = self._transport.output_sizes.get(placed.prepared.key, {})
+        places, end = {}, 0
+        for side, sizes in (("input", input_sizes), ("output", output_sizes)):
+            for name, size in sizes.items():
+                places[side, name] = slice(end, end + size)
+                end += size + -size % 64
+        region = placed.region = self._regions.take(max(end, 1))
+        if region is None:
+            return call
+        for name, array in arrays.items():
+            region.memory[places["input", name]] = np.frombuffer(tensors.to_wire(array, datatypes[name]), np.uint8)
+        placed.outputs = {name: places["output", name] for name in output_sizes}
+        locations = tuple((*key, region.name, at.start, at.stop - at.start) for key, at in places.items())
+        return call._replace(placed=locations, outputs=tuple(output_sizes) or call.outputs)
+
+    def wait(self, seconds: float) -> list[Landed]:
+        for placed, _, raw in self._inner.wait(0 if self._ended else seconds):
+            reply = self._collect(placed, raw)
+            if isinstance(reply, RegionError) and placed.first_try and placed.prepared.call.repeatable:
+                self._send(_Placed(placed.prepared, placed.token, first_try=False))
+            else:
+                self._ended.append((placed.token, time.perf_counter(), reply))
+        ended, self._ended = self._ended, []
+        self.pending -= len(ended)
+        return ended
+
+    def _collect(self, placed: _Placed, raw: Any) -> Reply | WorkbenchError:
+        try:
+            reply = raw if isinstance(raw, WorkbenchError) else self._read(placed, raw)
+        except WorkbenchError as error:
+            reply = error
+        self._placed.remove(placed)
+        if placed.region is None:
+            return reply
+        if isinstance(reply, RegionError):  # an output has grown, or the server has restarted and knows no region
+            self._regions.retire(placed.region)
+            self._regions.retire_idle()
+        elif isinstance(reply, Reply | ModelError | NotFoundError):
+            self._regions.give_back(placed.region)
+        else:
+            self._regions.retire(placed.region)
+        return reply
+
+    def _read(self, placed: _Placed, raw: Any) -> Reply:
+        head, buffers = self._wire.unpack(raw)
+        if placed.region is not None and placed.outputs:
+            memory = placed.region.memory
+            buffers = [
+                memory[placed.outputs[name]][: math.prod(shape) * tensors.item_size(datatype)].copy().data
+                for name, datatype, shape in head.outputs
+            ]
+        reply = assemble(head, buffers)
+        self._transport.note_sizes(placed.prepared, reply.outputs)
+        return reply
+
+    def close(self) -> None:
+        self._inner.close()
+        while self._placed:
+            region = self._placed.pop().region
+            if region is not None:
+                self._regions.retire(region)

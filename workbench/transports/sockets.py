@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import socket
@@ -19,6 +20,7 @@ from .address import Address
 
 WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _LOOKUP_LIFE = 10  # seconds for which a name's addresses are used again
+_QUIET, _LONGEST_DRAIN = 0.25, 5  # seconds
 
 
 def tls_context(address: Address, protocol: str) -> ssl.SSLContext | None:
@@ -146,6 +148,23 @@ class Socket:
     def close(self) -> None:
         if self.sock is not None:
             self.sock.close()
+
+    def close_gently(self) -> None:
+        """Close once the server has been quiet for a moment. A thread waits for that, and drops what still comes."""
+        sock, self.sock = self.sock, None
+        if sock is not None:
+            try:
+                threading.Thread(target=_drain, args=(sock,), name="workbench-drain").start()
+            except RuntimeError:  # Python is shutting down
+                _drain(sock)
+
+
+def _drain(sock: socket.socket) -> None:
+    deadline = time.monotonic() + _LONGEST_DRAIN
+    with sock, contextlib.suppress(OSError):
+        sock.settimeout(_QUIET)
+        while sock.recv(2**16) and time.monotonic() < deadline:
+            pass
 
 
 def explain(error: OSError | WorkbenchError, address: Address) -> WorkbenchError:
