@@ -130,6 +130,8 @@ def test_the_server_knows_which_models_have_crashed(own):
         with pytest.raises(wb.ModelError):
             model.infer([1])
         assert own.server.has_crashed(name)
+        own.unload(name, timeout=20)
+        assert not own.ready(name)
     assert not own.server.has_crashed("talks")
 
 

@@ -26,13 +26,12 @@ from .server.process import Server, owner
 from .transports.address import Address
 from .transports.http import Http
 from .transports.shared_memory import SharedMemory
+from .transports.statistics import STAGES, read_entry
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from .config.model_config import Config
-
-STAGES = {"queue": "queue", "input": "compute_input", "compute": "compute_infer", "output": "compute_output"}
 
 
 class Client(Shown):
@@ -104,9 +103,9 @@ class Client(Shown):
 
         rows = []
         for entry in self.transport.ask("ModelStatistics", name=name).get("model_stats", ()):
-            count = counters(entry)
+            count = read_entry(entry)
             means = {f"{s}_ms": count[s] / 1e6 / (count["requests"] or float("nan")) for s in (*STAGES, "total")}
-            totals = {key: count[key] for key in ("requests", "failed", "inferences", "executions")}
+            totals = {key: count[key] for key in ("requests", "failed", "cache_hits", "inferences", "executions")}
             batch = count["inferences"] / (count["executions"] or float("nan"))
             rows.append({"name": entry["name"], "version": entry["version"], **totals, "batch_size": batch, **means})
         return pd.DataFrame(rows)
@@ -241,16 +240,6 @@ class Client(Shown):
             state = f"{entry['state']} ({entry['reason']})" if entry["reason"] else entry["state"]
             rows.append((entry["name"], entry["version"], state))
         return f"Client of {self.url}", self._about, Table(["model", "version", "state"], rows)
-
-
-def counters(entry: Mapping[str, Any]) -> dict[str, int]:
-    """One model version's statistics, flat. Times are sums in nanoseconds."""
-    stats = entry.get("inference_stats", {})
-    times = {stage: int(stats.get(key, {}).get("ns", 0)) for stage, key in (STAGES | {"total": "success"}).items()}
-    counts = {
-        name: int(stats.get(key, {}).get("count", 0)) for name, key in (("requests", "success"), ("failed", "fail"))
-    }
-    return times | counts | {f"{name}s": int(entry.get(f"{name}_count", 0)) for name in ("inference", "execution")}
 
 
 def connect(

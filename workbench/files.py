@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import filecmp
 import hashlib
 import os
@@ -122,6 +123,8 @@ def lock(path: StrPath) -> AbstractContextManager[Any]:
 
     name = hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:16]
     folder = cache_dir() / "locks"
-    with os_errors("write", folder):
+    with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
+    if not os.access(folder, os.W_OK):
+        raise FileError(f"cannot write in the cache, {folder}. Set WORKBENCH_CACHE to a folder that you can write in.")
     return filelock.FileLock(folder / name, timeout=1800)

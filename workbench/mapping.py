@@ -18,7 +18,7 @@ from .display import Progress
 from .errors import DeadlineError, Interrupted, ModelChanged, WorkbenchError, WorkbenchWarning
 from .result import Result
 from .rows import Rows
-from .sender import Job, Sender, prepare  # noqa: F401
+from .sender import Job, Sender
 
 _SHARD_BYTES = 2**23
 

@@ -19,7 +19,7 @@ from .files import StrPath, local_path
 from .result import Result
 from .rows import REQUEST_BYTES, Rows
 from .sender import Job
-from .sequence import ModelSequence, sequence_id  # noqa: F401
+from .sequence import ModelSequence
 from .signature import Signature
 from .specs import Specs
 from .transports.base import Arrays, Call, Reply, Transport

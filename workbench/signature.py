@@ -10,7 +10,7 @@ import numpy as np
 
 from . import binding, tensors
 from .errors import InputError, ModelError, WorkbenchWarning, unknown
-from .shapes import Shape, agrees, fit_request, fit_row, matches, misfit  # noqa: F401
+from .shapes import Shape, agrees, fit_request, fit_row, misfit
 from .specs import Samples, Specs, TensorSpec
 
 # These take their inputs only from what the model's author wrote. Other backends may fill them in, in any order.

@@ -9,6 +9,7 @@ from typing import Any
 from .. import files, runtimes
 from ..errors import ConfigError, ExistsError, FormatError
 from . import (
+    batching,
     differences,
     fields,
     folder_rules,
@@ -134,10 +135,20 @@ class Addition:
                 "Pass the model file after the name, or set backend= or default_model_filename=."
             )
         if backend != "python":
-            return list(model_rules.faults(new.to_dict(), backend, contents[main]))
+            faults = list(model_rules.faults(new.to_dict(), backend, contents[main]))
+            if not any(fault.severity == "error" for fault in faults):
+                self._check_batching(new, backend, contents[main])
+            return faults
         faults = list(import_rules.faults(main, folder_rules.importable_beside(self.folder) | contents))
         self.notes += [f"{fault.problem} {fault.fix}" for fault in faults if fault.severity == "warning"]
         return faults
+
+    def _check_batching(self, new: Config, backend: str, file: Path) -> None:
+        """A config that was kept, or given, has not been tried on this file."""
+        chosen = self.config is not None or "max_batch_size" in self.options or "inputs" in self.options
+        made_from_file = self.config is None and bool(new._stem)
+        if not made_from_file and (chosen or self.model is not None):
+            batching.check(new.to_dict(), backend, file, chosen=chosen, example=self.options.get("example"))
 
     def _refuse_changes(self, new: Config, old: Config, beside: dict[str, bytes | Path]) -> None:
         """The policy counts only if the caller chose another: otherwise it follows the versions by itself."""

@@ -13,7 +13,8 @@ from .. import runtimes
 from ..errors import ConfigError, WorkbenchError, WorkbenchWarning
 from ..runtimes import Arrays, Graph, name_example, probe, torchscript
 from ..runtimes.torch import NoAxes
-from ..signature import TensorSpec, fit_request
+from ..shapes import fit_request
+from ..specs import TensorSpec
 from ..tensors import DTYPES, convert, datatype_of
 
 DEFAULT_BATCH = 32

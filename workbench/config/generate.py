@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import ConfigError, WorkbenchError
 from ..runtimes import BACKENDS, Graph, runtime
-from ..signature import TensorSpec
+from ..specs import TensorSpec
 from ..tensors import datatype_of
 from . import batching
 

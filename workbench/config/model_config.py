@@ -13,7 +13,8 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from .. import display, files, runtimes
 from ..errors import ConfigError, WorkbenchError, unknown
 from ..files import StrPath
-from ..signature import Signature, Specs
+from ..signature import Signature
+from ..specs import Specs
 from . import differences, ensemble, generate, layout, source, submarine
 from . import labels as label_files
 from .options import apply, as_dict, check_names

@@ -10,7 +10,8 @@ from .. import runtimes
 from ..errors import ConfigError, SetupError, WorkbenchError, nearest
 from ..runtimes import Graph, torchscript
 from ..runtimes.torch import positions
-from ..signature import TensorSpec, matches
+from ..shapes import matches
+from ..specs import TensorSpec
 from .findings import Fault, warning
 from .generate import config_type
 

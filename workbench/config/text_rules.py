@@ -11,7 +11,7 @@ from typing import Any
 from tritonclient.grpc.model_config_pb2 import ModelInstanceGroup
 
 from ..errors import nearest
-from ..signature import matches
+from ..shapes import matches
 from .backend_rules import onnxruntime, python, pytorch
 from .ensemble_rules import ensemble
 from .fields import PLATFORMS, backend, tensors, type_name

@@ -9,7 +9,8 @@ from typing import Any
 from .. import files, tensors
 from ..errors import InputError, WorkbenchError, check_options
 from ..files import StrPath
-from ..signature import Samples, Signature, TensorSpec
+from ..signature import Signature
+from ..specs import Samples, TensorSpec
 from . import combining, formats, images, perf_analyzer
 from .target import Part, Target, check_shapes, listed, unstated_input
 

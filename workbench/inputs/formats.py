@@ -14,7 +14,8 @@ import numpy as np
 from .. import files, tensors
 from ..errors import FileError, FormatError, InputError, WorkbenchError, unknown
 from ..mindspore import records
-from ..signature import TensorSpec, fit_row, misfit
+from ..shapes import fit_row, misfit
+from ..specs import TensorSpec
 from . import numbers
 from .target import Part, Target, listed, unstated_input
 

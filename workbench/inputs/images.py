@@ -10,7 +10,8 @@ import numpy as np
 
 from .. import files, tensors
 from ..errors import InputError
-from ..signature import TensorSpec, fit_row
+from ..shapes import fit_row
+from ..specs import TensorSpec
 from . import folders, pixels
 from .target import Part, Target, listed
 

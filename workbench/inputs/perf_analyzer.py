@@ -15,7 +15,7 @@ import numpy as np
 from .. import files, tensors
 from ..errors import FormatError, InputError, WorkbenchError, unknown
 from ..mindspore import records
-from ..signature import Specs, TensorSpec
+from ..specs import Specs, TensorSpec
 from . import folders, formats, numbers
 from .target import Column, Part, Target, as_shape, listed
 

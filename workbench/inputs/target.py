@@ -9,8 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from .. import binding
 from ..errors import InputError, unknown
-from ..signature import Shape, Signature, TensorSpec, fit_request, fit_row, misfit
+from ..shapes import Shape, fit_request, fit_row, misfit
+from ..signature import Signature
+from ..specs import TensorSpec
 
 Column = np.ndarray | list[np.ndarray]  # axis 0, or the list, counts rows
 
@@ -62,7 +65,9 @@ class Target:
         """The inputs for tensors that have an order but no names."""
         if not self.signature.inputs:
             return [unstated_input(f"input_{self.place + index}") for index in range(count)]
-        # An empty array could be meant for any input, so this is refused unless the inputs' order is known.
+        inputs = self.signature.inputs
+        if len(inputs) > 1 and not self.signature.ordered:
+            raise binding.unknown_order(inputs, "Pass the files in a dict by input name, or as NAME=FILE.")
         return [spec for spec, _ in self.signature.bind([np.empty(0)] * count)]
 
     def dims(self, spec: TensorSpec) -> Shape:

@@ -211,8 +211,8 @@ class Manager:
         """Triton's load call, with the cause of a failure."""
         server = self.server
         since = len(server.log) if server else 0
-        if server and not parameters:
-            server.require_source(name)
+        if server and parameters.keys() <= {"config"}:  # an upload brings its own files
+            server.require_source(name, _config_in(parameters) if parameters else None)
         fields = {"parameters": parameters} if parameters else {}
         try:
             self.transport.ask("RepositoryModelLoad", timeout, model_name=name, **fields)
@@ -263,7 +263,8 @@ class Manager:
                     f"model {name!r} was unloaded, but {self.url} still serves it. Either someone has loaded it again, "
                     "or several servers answer there and one of them lacks it: load it at that server's own address."
                 )
-            if "UNLOADING" not in states:
+            # Triton never finishes unloading a model whose process died in a request.
+            if "UNLOADING" not in states or (self.server and self.server.has_crashed(name)):
                 return
             if time.monotonic() > deadline:
                 raise DeadlineError(

@@ -11,29 +11,11 @@ from typing import Any, NamedTuple
 
 from ..errors import WorkbenchError
 from ..model import Model
+from ..transports.statistics import STAGES, read_entry
 
-STAGES = {"queue": "queue", "input": "compute_input", "compute": "compute_infer", "output": "compute_output"}
 _READINGS = 4  # in a row, so that a proxy shows the counters of several replicas
 _TIMEOUT = 5
 _LAG = 0.1  # seconds; Triton counts a request just after it answers
-
-
-def read_entry(entry: Mapping[str, Any]) -> dict[str, int]:
-    """One model version's statistics, flat. Times are sums in nanoseconds. `requests` includes `cache_hits`."""
-    stats = entry.get("inference_stats", {})
-
-    def read(key: str, field: str) -> int:
-        return int(stats.get(key, {}).get(field, 0))
-
-    return {
-        **{stage: read(key, "ns") for stage, key in STAGES.items()},
-        "total": read("success", "ns"),
-        "requests": read("success", "count"),
-        "failed": read("fail", "count"),
-        "cache_hits": read("cache_hit", "count"),
-        "inferences": int(entry.get("inference_count", 0)),
-        "executions": int(entry.get("execution_count", 0)),
-    }
 
 
 def _steps(model: Model, config: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:

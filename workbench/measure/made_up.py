@@ -11,7 +11,9 @@ import numpy as np
 
 from .. import tensors
 from ..errors import InputError, unknown
-from ..signature import Shape, Signature, TensorSpec
+from ..shapes import Shape
+from ..signature import Signature
+from ..specs import TensorSpec
 
 _TOKENS = 128
 _WORDS_IN_A_TEXT, _MOST_TEXTS = 6, 4096

@@ -130,10 +130,9 @@ def _survey(data: Rows, places: np.ndarray, size: int) -> tuple[list[_Shapes], f
 
 def _shapes_of(data: Rows, batch: Batch) -> _Shapes:
     """What rows must have in common to share a batch: their unpadded shapes, and the values of any shape input."""
-    shape_inputs = [entry["name"] for entry in data.signature.config["input"] if entry.get("is_shape_tensor")]
     return (
         *(array.shape[1:] for name, array in batch.arrays.items() if name not in data.pad),
-        *(tuple(array[:1].flat) for name, array in batch.arrays.items() if name in shape_inputs),
+        *(tuple(array[:1].flat) for name, array in batch.arrays.items() if name in data.signature.shape_inputs),
     )
 
 

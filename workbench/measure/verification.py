@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .. import mapping
+from .. import sender
 from ..display import Shown, Table
 from ..errors import InputError, ModelError, WorkbenchError, check_options, positive
 from ..model import Model
@@ -138,7 +138,7 @@ def _require_batches(model: Model, data: dict[str, Any], sizes: Sequence[int | N
     # `map` halves a batch that is refused, and would end up comparing lone rows with lone rows.
     call = model.call(**{name: value for name, value in options.items() if name in _CALL_OPTIONS})
     try:
-        prepared = mapping.prepare(model, call, rows, pair)
+        prepared = sender.prepare(model, call, rows, pair)
         model.decode(model.transport.send(prepared, options.get("timeout") or model.transport.timeout), call, 2)
     except ModelError as error:
         raise error.about(f"rows {pair.index.tolist()} could not be run as a batch") from None

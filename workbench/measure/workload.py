@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import mapping
+from .. import sender
 from ..errors import InputError, check_options, positive
-from ..model import Model, sequence_id
+from ..model import Model
 from ..rows import Rows
+from ..sequence import sequence_id
 from ..transports.base import Flight, ThreadFlight
 from . import counters
 from .made_up import MadeUp, check_shapes
@@ -167,7 +168,7 @@ class Workload:
         if self.model.signature.stateful:  # each request is a whole sequence
             flags = {"sequence_id": sequence_id(self.model), "sequence_start": True, "sequence_end": True}
             call = self.model.call(call.outputs, parameters=json.loads(call.parameters) | flags)
-        return mapping.prepare(self.model, call, request.source, request.batch)
+        return sender.prepare(self.model, call, request.source, request.batch)
 
     def flight(self) -> Flight:
         return ThreadFlight(self._drain) if self.streams else self.model.transport.flight(self.timeout)

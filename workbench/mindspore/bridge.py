@@ -12,7 +12,8 @@ import numpy as np
 from ..display import Shown
 from ..errors import DeadlineError, FormatError, InputError, SetupError, UnavailableError, WorkbenchError
 from ..model import Model
-from ..signature import TensorSpec, fit_request
+from ..shapes import fit_request
+from ..specs import TensorSpec
 
 _CODES = {
     InputError: "INVALID_ARGUMENT",

@@ -19,7 +19,7 @@ import numpy as np
 
 from ..errors import ConfigError, FileError, ModelError, WorkbenchError, unknown
 from ..files import StrPath, local_path
-from ..signature import TensorSpec
+from ..specs import TensorSpec
 
 Arrays = dict[str, np.ndarray]
 Predictor = Callable[[Arrays], Arrays]
@@ -84,7 +84,7 @@ def identify(path: StrPath) -> tuple[str, Path]:
     else:
         stem = path.name.removesuffix(".pdiparams")
         beside = [path.with_name(stem + suffix) for suffix in (".json", ".pdmodel")] if stem else []
-        found = sorted(path.iterdir()) if path.is_dir() else [file for file in beside if file.is_file()]
+        found = sorted(path.glob("[!.]*")) if path.is_dir() else [file for file in beside if file.is_file()]
         if not found and not path.exists():
             raise FileError(f"there is no model file {path}.")
     found = [file for file in found if file.suffix.lower() in SUFFIXES]

@@ -12,7 +12,7 @@ from typing import Any
 
 from ..errors import ConfigError, FileError, FormatError
 from ..files import os_errors
-from ..signature import TensorSpec
+from ..specs import TensorSpec
 from ..tensors import datatype_of, objects
 from . import Arrays, Graph, Predictor
 

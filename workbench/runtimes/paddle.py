@@ -13,7 +13,7 @@ import numpy as np
 
 from ..errors import FileError, FormatError, require
 from ..files import read_bytes
-from ..signature import TensorSpec
+from ..specs import TensorSpec
 from . import Arrays, Graph, Predictor
 
 _JSON_TYPES = {"f": "FP", "bf": "BF", "i": "INT", "ui": "UINT", "bool": "BOOL"}

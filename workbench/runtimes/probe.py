@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from ..errors import DeadlineError
-from ..signature import Shape
+from ..shapes import Shape
 from ..tensors import DTYPES
 from . import Arrays, Graph, Predictor, cores, last_line, runtime, samples
 from .independence import Experiment, NotRepeatable, RowsMix, RunFailed, count_rows, take

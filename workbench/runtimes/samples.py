@@ -8,7 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from ..signature import Shape, TensorSpec
+from ..shapes import Shape
+from ..specs import TensorSpec
 from ..tensors import DTYPES, objects
 
 Random = np.random.Generator

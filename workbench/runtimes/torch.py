@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ConfigError, FormatError, require, unknown
-from ..signature import TensorSpec
+from ..specs import TensorSpec
 from ..tensors import as_array, datatype_of, objects
 from . import Arrays, Graph, Predictor, last_line, name_example, torchscript
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from .. import files
 from ..config import layout
 from ..errors import ConfigError, FileError, ModelError, unknown
 
@@ -69,7 +70,8 @@ def _read(folder: Path) -> Any:
     file = folder / "config.pbtxt"
     if not file.is_file():
         return ModelConfig()
+    text = files.read_bytes(file, layout.MAX_CONFIG_BYTES).decode("utf-8", "replace")
     try:
-        return text_format.Parse(file.read_text("utf-8", "replace"), ModelConfig(), allow_unknown_field=True)
-    except (text_format.ParseError, ValueError, RecursionError, OSError):
+        return text_format.Parse(text, ModelConfig(), allow_unknown_field=True)
+    except (text_format.ParseError, ValueError, RecursionError):
         return None

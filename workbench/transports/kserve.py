@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from .. import tensors
 from ..errors import FormatError
-from ..signature import Shape, check_size
+from ..shapes import Shape
+from ..signature import check_size
 from ..tensors import Buffer
 from .address import Address
 from .base import Arrays, Call, Reply, Transport
