@@ -207,3 +207,18 @@ def test_a_large_confusion_matrix_names_its_classes_and_claims_no_perfection():
     ax = wb.plot.confusion(labels, [101, *labels[1:]])
     assert texts(ax.get_yticklabels())[:2] == ["100", "102"]
     assert ax.get_title("left") == "Accuracy 99.9% on 4000 rows"
+
+
+def test_saving_names_the_format_rightly_and_replaces_nothing_unasked(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    for name, start in (("a.png", b"\x89PNG"), ("a.PDF", b"%PDF"), ("a.svg", b"<?xml"), ("a", b"\x89PNG")):
+        wb.plot.save(wb.plot.panels(1), f"~/{name}")
+        assert (tmp_path / name).read_bytes().startswith(start)
+    before = (tmp_path / "a.png").read_bytes()
+    ax = wb.plot.images(["~/a.png"])
+    for path, message in (("~/a.png", "overwrite=True"), ("~/a.docx", "as .docx"), ("s3://bucket/a.png", "URL")):
+        with pytest.raises(wb.WorkbenchError, match=message):
+            wb.plot.save(ax, path)
+    assert (tmp_path / "a.png").read_bytes() == before
+    wb.plot.save(ax, "~/a.png", overwrite=True)
+    assert (tmp_path / "a.png").read_bytes() != before

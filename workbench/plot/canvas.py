@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import IO, Any
+
+import numpy as np
+
+from .. import files
+from ..errors import InputError
 
 BLUE, ORANGE, GREEN, RED, GREY = "#0072b2", "#e69f00", "#009e73", "#d5381b", "#777777"
 PALETTE = (BLUE, ORANGE, GREEN, "#cc79a7", "#56b4e9", RED, GREY)  # told apart with colour blindness too
+_DPI = 130
 
 
 def plain(text: Any, limit: int = 60) -> str:
@@ -35,9 +41,26 @@ def panels(count: int, title: str = "") -> Any:
     return grid[0]
 
 
-def save(ax: Any, file: Any) -> None:
-    """Write the figure of `ax` as a PNG, and close it."""
+def save(ax: Any, file: files.StrPath | IO[bytes], overwrite: bool = False) -> None:
+    """Write a figure, and close it.
+
+    Args:
+        ax: The figure's Axes, or several of them as `panels` gives.
+        file: A path, whose ending names the format, such as .png, .svg or .pdf. With no ending, or into an open
+            file, a PNG is written.
+        overwrite: Whether to replace a file that has other content. Default: False.
+    """
     import matplotlib.pyplot as plt
 
-    ax.figure.savefig(file, format="png", dpi=130)
-    plt.close(ax.figure)
+    figure = np.ravel(ax)[0].figure
+    if hasattr(file, "write"):
+        figure.savefig(file, format="png", dpi=_DPI)
+    else:
+        path = files.local_path(file)
+        format = path.suffix.lower().lstrip(".") or "png"
+        formats = sorted(figure.canvas.get_supported_filetypes())
+        if format not in formats:
+            raise InputError(f"{path}: a plot cannot be saved as .{format}. The formats are {', '.join(formats)}.")
+        with files.atomic(path, overwrite) as scratch:
+            figure.savefig(scratch, format=format, dpi=_DPI)
+    plt.close(figure)

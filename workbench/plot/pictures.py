@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import io
 import os
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from .. import tensors
+from .. import files, tensors
 from ..errors import FormatError, InputError
 from .data import as_floats
 
@@ -68,7 +67,7 @@ def _channels_last(given: np.ndarray) -> np.ndarray:
 def _open(source: str | bytes | os.PathLike[str], row: int) -> np.ndarray:
     from PIL import Image, ImageOps
 
-    file = io.BytesIO(source) if isinstance(source, bytes) else Path(source)
+    file = io.BytesIO(source) if isinstance(source, bytes) else files.local_path(source)
     try:
         with Image.open(file) as image:
             return _from_pillow(ImageOps.exif_transpose(image))
