@@ -61,7 +61,7 @@ def main(out: Path) -> None:
                     ("tune", wb.tune(model, rows, p99_ms=50, instances=(1, 2, 4))),
                 ):
                     print(found, found.table.to_string() * (kind == "tune"), sep="\n", flush=True)
-                    wb.plot.save(found.plot(), out / f"{name}-{kind}.png")
+                    wb.plot.save(found.plot(), out / f"{name}-{kind}.png", overwrite=True)
 
 
 if __name__ == "__main__":

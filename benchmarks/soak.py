@@ -39,7 +39,11 @@ def rows() -> Rows:
         path = folder / "run.parquet"
         yield alone("`Run.save`, a million requests", lambda: run.save(path, overwrite=True), rounds=3)
         yield alone("`Run.read`, a million requests", lambda: wb.Run.read(path), rounds=3)
-        yield alone("`Run.plot`, a million requests", lambda: wb.plot.save(run.plot(), folder / "run.png"), rounds=3)
+        yield alone(
+            "`Run.plot`, a million requests",
+            lambda: wb.plot.save(run.plot(), folder / "run.png", overwrite=True),
+            rounds=3,
+        )
 
 
 def _soak(protocol: str, model: wb.Model) -> Any:

@@ -17,7 +17,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
-from workbench.config import batching
 from workbench.runtimes import onnx as onnx_runtime
 
 RANDOM = np.random.default_rng(0)
@@ -160,14 +159,17 @@ def test_a_verdict_is_remembered_until_the_file_changes(tmp_path, monkeypatch):
         assert wb.Config.from_model(graph(file, *MIXING["cumsum"])).max_batch_size == 0
 
 
-def test_new_weights_are_held_to_a_config_that_batches(tmp_path):
+def test_new_weights_are_held_to_a_config_that_batches(repo, tmp_path):
     safe, mixing = graph(tmp_path / "a.onnx", *SAFE["dense"]), graph(tmp_path / "b.onnx", *MIXING["mean"])
-    config = wb.Config.from_model(safe).to_dict()
-    batching.check(config, "onnxruntime", safe, chosen=False)
+    repo.add("m", safe)
     with pytest.raises(wb.ConfigError, match="max_batch_size=0"):
-        batching.check(config, "onnxruntime", mixing, chosen=False)
-    with pytest.warns(wb.WorkbenchWarning, match="depend on one another"):
-        batching.check(config, "onnxruntime", mixing, chosen=True)
+        repo.add("m", mixing)
+    assert repo.versions("m") == [1]
+    for options in ({"config": repo["m"]}, {"max_batch_size": 32}, {}):  # the last finds that it is there already
+        with pytest.warns(wb.WorkbenchWarning, match="depend on one another"):
+            repo.add("m", mixing, **options)
+    repo.add("m", mixing, max_batch_size=0, overwrite=True)
+    assert (repo["m"].max_batch_size, repo.versions("m")) == (0, [1, 2])
 
 
 class Recurrent(torch.nn.Module):

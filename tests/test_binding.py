@@ -57,6 +57,8 @@ def test_values_that_could_be_swapped_need_their_names(stranger):
     for call in (lambda: model.map([5], [3]), lambda: model.map([(5, 3)]), lambda: wb.bench(model, ([5], [3]))):
         with pytest.raises(wb.InputError, match="by keyword"):
             call()
+    with pytest.raises(wb.InputError, match="NAME=FILE"):
+        wb.read_inputs([wb.examples.path("add.npy")] * 2, model)
     assert model.infer(a=5, b=3)["y"].item() == 2
     assert model.infer(5, b=3)["y"].item() == 2
     assert model.infer({"a": 5}, b=3)["y"].item() == 2

@@ -222,6 +222,7 @@ def test_results_convert_and_save(http, tmp_path):
     with np.load(result.save(tmp_path / "out.npz")) as saved:
         assert (saved["fp32"].tolist(), saved["bytes"].tolist()) == ([1.5, 300], ["é"])
     assert result.get("absent") is None
+    assert http["echo"].infer(BF16=[1]).save(tmp_path / "out.bin").read_bytes() == b"\x80\x3f"
 
 
 def test_objects_explain_themselves_and_escape_markup(url):

@@ -27,7 +27,8 @@ def run(job: Job, rows: Rows, executor: Any, progress: bool | None) -> Result:
     model, answers, started = job.model, Answers(rows.count), time.perf_counter()
 
     def result(outputs: dict[str, np.ndarray]) -> Result:
-        return Result(outputs, model.name, (time.perf_counter() - started) * 1e3, version=answers.version or "")
+        latency_ms, datatypes = (time.perf_counter() - started) * 1e3, rows.signature.output_datatypes
+        return Result(outputs, model.name, latency_ms, version=answers.version or "", datatypes=datatypes)
 
     model.partial = None
     work = Sender(job, rows, answers).run() if executor is None else _spread(job, rows, answers, executor)

@@ -208,7 +208,8 @@ class Model(Shown):
         return self.call(**{name: options[name] for name in _CALL_OPTIONS if name in options})
 
     def _result(self, reply: Reply, started: float) -> Result:
-        return Result(reply[0], self.name, (time.perf_counter() - started) * 1e3, *reply[1:])
+        latency_ms = (time.perf_counter() - started) * 1e3
+        return Result(reply[0], self.name, latency_ms, *reply[1:], datatypes=self.signature.output_datatypes)
 
     def infer(self, /, *inputs: Any, outputs: Names = None, timeout: float | None = None, **keywords: Any) -> Result:
         """Send one request, and return its reply.
@@ -334,8 +335,9 @@ class Model(Shown):
         def results() -> Iterator[Result]:
             started = time.perf_counter()
             try:
-                for raw in raws:
-                    yield self._result(self._decode_after_any_reload(raw, call, None), started)
+                with contextlib.closing(raws):  # type: ignore[type-var]
+                    for raw in raws:
+                        yield self._result(self._decode_after_any_reload(raw, call, None), started)
             except WorkbenchError as error:
                 raise error.about(f"model {self.name!r}") from error.__cause__
 

@@ -36,6 +36,7 @@ class Signature:
         self.inputs = Specs(_spec(tensor, self.is_batched(tensor["name"])) for tensor in inputs)
         self.outputs = Specs(_spec(tensor, self.batching) for tensor in outputs)
         self.datatypes = {spec.name: spec.datatype for spec in self.inputs}
+        self.output_datatypes = {spec.name: spec.datatype for spec in self.outputs}
         self._outputs = {spec.name: spec for spec in self.outputs}
 
     def is_batched(self, name: str) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -51,3 +51,5 @@ class Samples(dict[str, Any]):
 
     note = ""  # what was done to the values, such as the scaling of pixels
     names: Sequence[str] = ()  # the file of each row, where each has its own
+    sequences: Sequence[range] = ()  # the rows of each stream of a perf_analyzer file
+    expected: Mapping[str, Any] = {}  # its validation data, by output name

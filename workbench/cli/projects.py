@@ -77,7 +77,7 @@ def config(
     queue_delay_ms: float | None = None,
     instances: int | None = None,
     gpus: Annotated[str | None, typer.Option(help='GPU ids, as 0,1; or "all", or "none" for the CPU.')] = None,
-    example: Annotated[list[Path] | None, typer.Option(help="TorchScript: a .npy batch for each input.")] = None,
+    example: Annotated[list[Path] | None, typer.Option(help="A .npy batch of real rows for each input.")] = None,
     out: Annotated[Path | None, typer.Option(help="Write it here too.")] = None,
     overwrite: Overwrite = False,
     as_json: Json = False,

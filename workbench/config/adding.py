@@ -137,18 +137,22 @@ class Addition:
         if backend != "python":
             faults = list(model_rules.faults(new.to_dict(), backend, contents[main]))
             if not any(fault.severity == "error" for fault in faults):
-                self._check_batching(new, backend, contents[main])
+                self._check_batching(new, backend, contents, main)
             return faults
         faults = list(import_rules.faults(main, folder_rules.importable_beside(self.folder) | contents))
         self.notes += [f"{fault.problem} {fault.fix}" for fault in faults if fault.severity == "warning"]
         return faults
 
-    def _check_batching(self, new: Config, backend: str, file: Path) -> None:
-        """A config that was kept, or given, has not been tried on this file."""
+    def _check_batching(self, new: Config, backend: str, contents: Payload, main: str) -> None:
+        """Try a config that was kept, or given, on the model's file. One that was made from the file has been tried."""
+        if self.config is None and new._stem:
+            return
         chosen = self.config is not None or "max_batch_size" in self.options or "inputs" in self.options
-        made_from_file = self.config is None and bool(new._stem)
-        if not made_from_file and (chosen or self.model is not None):
-            batching.check(new.to_dict(), backend, file, chosen=chosen, example=self.options.get("example"))
+        if not chosen and self.model is None:
+            return
+        stored = (payload.stored(self.folder / str(number), new.proto) for number in layout.versions_in(self.folder))
+        chosen = chosen or any(payload.equal(contents, files) for files in stored)  # for these very weights
+        batching.check(new.to_dict(), backend, contents[main], chosen=chosen, example=self.options.get("example"))
 
     def _refuse_changes(self, new: Config, old: Config, beside: dict[str, bytes | Path]) -> None:
         """The policy counts only if the caller chose another: otherwise it follows the versions by itself."""

@@ -78,7 +78,8 @@ class Config:
     ) -> Config:
         """From an ONNX, TorchScript or Paddle file, with dynamic batching if the model can batch.
 
-        `path` is the file, or a folder with one. TorchScript needs `example`, one batch of input.
+        `path` is the file, or a folder with one. `example` is one batch of real input, on which batching is tried;
+        TorchScript needs it.
         `dynamic_axes={"ids": [1]}` names axes that vary in size (default: none). `max_batch_size` is in rows
         (default: 32 if the model can batch, else 0). Other options are those of `Config`.
         """

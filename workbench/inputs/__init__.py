@@ -147,10 +147,7 @@ def _keep_one_input(part: Part, name: str) -> None:
 def _samples(part: Part, signature: Signature) -> Samples:
     names = [name for name in signature.inputs.names if name in part.columns] or list(part.columns)
     samples = Samples({name: tensors.stacked(part.columns[name]) for name in names})
-    vars(samples).update(
-        note=" ".join(dict.fromkeys(part.notes)),
-        names=part.names,
-        sequences=part.sequences,
-        expected={name: tensors.stacked(rows) for name, rows in part.expected.items()},
-    )
+    samples.note = " ".join(dict.fromkeys(part.notes))
+    samples.names, samples.sequences = part.names, part.sequences
+    samples.expected = {name: tensors.stacked(rows) for name, rows in part.expected.items()}
     return samples

@@ -59,7 +59,8 @@ class SharedMemory(Transport):
 
     def stream(self, prepared: _Prepared, timeout: float) -> Iterator[Reply]:
         request = self.wire.prepare(prepared.call, prepared.arrays, prepared.datatypes)
-        return map(self.wire.decode, self.wire.stream(request, timeout))
+        raws = self.wire.stream(request, timeout)
+        return (self.wire.decode(raw) for raw in raws)
 
     def decode(self, raw: Reply) -> Reply:
         return raw
