@@ -12,7 +12,7 @@ import onnx
 from onnx import TensorProto, helper
 
 import workbench as wb
-from workbench.display import number
+from workbench._helpers.display import number
 
 Row = tuple[str, ...]
 Rows = Iterator[Row]

@@ -14,8 +14,8 @@ from PIL import Image
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 import workbench as wb
-from workbench.runtimes.onnx import _outline
-from workbench.runtimes.probe import _verdicts
+from workbench.engines.frameworks.onnx import _outline
+from workbench.engines.probe import _verdicts
 
 from .common import Rows, alone, save_onnx, scratch, versus
 

@@ -4,7 +4,7 @@ import statistics
 import time
 
 import workbench as wb
-from workbench.display import number
+from workbench._helpers.display import number
 
 from .common import FIXED_COST, IDENTITY, Rows, add_python, duration, scratch
 from .peers import perf_analyzer

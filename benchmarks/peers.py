@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from workbench.files import cache_dir
+from workbench._helpers.files import cache_dir
 
 from .common import scratch
 

@@ -6,7 +6,7 @@ import time
 from typing import Any
 
 import workbench as wb
-from workbench.display import number
+from workbench._helpers.display import number
 
 from .common import FIXED_COST, Rows, add_python, duration, scratch
 

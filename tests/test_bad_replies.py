@@ -9,13 +9,16 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from hypothesis.extra import numpy as arrays
 from tritonclient.grpc.service_pb2 import ModelInferResponse
 
 import workbench as wb
-from workbench.transports.address import Address
-from workbench.transports.grpc import Grpc
-from workbench.transports.http import Http
-from workbench.transports.http1 import JSON_LENGTH, Response
+from workbench.tensors import datatype_of
+from workbench.wire.address import Address
+from workbench.wire.grpc import Grpc
+from workbench.wire.http import Http
+from workbench.wire.http1 import JSON_LENGTH, Response
+from workbench.wire.seam import Call, Reply
 
 TENSOR = {"data_type": "TYPE_FP32", "dims": [4]}
 CONFIG = {"name": "m", "input": [{"name": "x", **TENSOR}], "output": [{"name": "y", **TENSOR}]}
@@ -120,24 +123,59 @@ def damage(data, raw):
     return raw[:at] + data.draw(st.binary(max_size=3)) + raw[at + data.draw(st.integers(0, 3)) :]
 
 
-@given(st.data())
-def test_the_grpc_decoder_agrees_with_protobuf_on_damaged_replies(data):
-    outputs = [{"name": "y", "datatype": "FP32", "shape": [4]}, {"name": "z", "datatype": "UINT8", "shape": [200]}]
-    raw = damage(
-        data, ModelInferResponse(id="1", outputs=outputs, raw_output_contents=[ONES, bytes(200)]).SerializeToString()
-    )
-    with contextlib.suppress(wb.FormatError):
-        decoded = Grpc(Address("grpc", "127.0.0.1", 1)).decode(raw).outputs
-        assert [array.tobytes() for array in decoded.values() if array.size] == list(
-            filter(None, ModelInferResponse.FromString(raw).raw_output_contents)
-        )
+def contents(reply):
+    return {name: (array.dtype, array.shape, array.tobytes()) for name, array in reply.outputs.items()}
 
 
-@given(st.data())
-def test_the_http_decoder_gives_the_right_bytes_or_an_error(data):
-    response, head = Response(), damage(data, header())
-    response.headers, response.body = {JSON_LENGTH: b"%d" % len(head)}, bytearray(head + ONES)
-    with contextlib.suppress(wb.FormatError):
-        assert [
-            array.tobytes() for array in Http(Address("http", "127.0.0.1", 1)).decode(response).outputs.values()
-        ] == [ONES]
+OUTPUTS = st.dictionaries(
+    st.text("abcé", min_size=1, max_size=3),
+    arrays.arrays(st.sampled_from(["u1", "f2", "f4", "i8"]), arrays.array_shapes(min_side=0, max_side=7)),
+    min_size=1,
+    max_size=3,
+)
+
+
+def described(outputs):
+    return [
+        {"name": name, "datatype": datatype_of(array.dtype), "shape": array.shape} for name, array in outputs.items()
+    ]
+
+
+@given(OUTPUTS, st.data())
+def test_the_grpc_decoder_reads_sound_replies_and_agrees_with_protobuf_on_damaged_ones(outputs, data):
+    grpc, tensors = Grpc(Address("grpc", "127.0.0.1", 1)), [array.tobytes() for array in outputs.values()]
+    sound = ModelInferResponse(id="1", outputs=described(outputs), raw_output_contents=tensors).SerializeToString()
+    assert contents(grpc.decode(sound, Call("m"))) == contents(Reply(outputs))
+
+    raw = damage(data, sound)
+    try:
+        decoded = grpc.decode(raw, Call("m")).outputs
+    except wb.FormatError:
+        assert raw != sound
+    else:
+        expected = ModelInferResponse.FromString(raw).raw_output_contents
+        assert [array.tobytes() for array in decoded.values() if array.size] == list(filter(None, expected))
+
+
+@given(OUTPUTS, st.data())
+def test_the_http_decoder_reads_sound_replies_and_gives_the_right_bytes_or_an_error(outputs, data):
+    body = b"".join(array.tobytes() for array in outputs.values())
+    entries = described(outputs)
+    for entry, array in zip(entries, outputs.values(), strict=True):
+        entry["parameters"] = {"binary_data_size": array.nbytes}
+
+    def decode(head):
+        response = Response()
+        response.headers, response.body = {JSON_LENGTH: b"%d" % len(head)}, bytearray(head + body)
+        return Http(Address("http", "127.0.0.1", 1)).decode(response, Call("m"))
+
+    sound = json.dumps({"outputs": entries}).encode()
+    assert contents(decode(sound)) == contents(Reply(outputs))
+
+    head = damage(data, sound)
+    try:
+        decoded = decode(head).outputs
+    except wb.FormatError:
+        assert head != sound
+    else:
+        assert b"".join(array.tobytes() for array in decoded.values()) == body

@@ -17,7 +17,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import workbench as wb
-from workbench.runtimes import onnx as onnx_runtime
+from workbench.engines.frameworks import onnx as onnx_runtime
 
 RANDOM = np.random.default_rng(0)
 WEIGHTS = {

@@ -13,9 +13,9 @@ from onnx import TensorProto
 from torch.utils import data as torch_data
 
 import workbench as wb
-from workbench.rows import Rows
-from workbench.sender import prepare
-from workbench.signature import Signature
+from workbench.client.management.manager import Manager
+from workbench.client.rows import Rows
+from workbench.tensors.signature import Signature
 
 DATA = np.arange(80, dtype=np.float32).reshape(20, 4) + 20
 NUMBER = ("FP32", [1])
@@ -44,7 +44,7 @@ def pairs(tmp_path_factory):
 @pytest.fixture
 def stranger(pairs, monkeypatch):
     """A client that cannot see the server's files."""
-    monkeypatch.setattr(wb.Client, "server", None)
+    monkeypatch.setattr(Manager, "server", None)
     with wb.connect(pairs.http_url) as client:
         yield client
 
@@ -179,14 +179,10 @@ def test_only_a_shape_input_lacks_the_batch_axis():
     )
     signature.check({"y": np.ones((3, 2), np.int32)}, (), 3)
 
-    class Recorder:
-        def prepare(self, call, arrays, datatypes):
-            return arrays["x"][:, 0].tolist(), arrays["size"].tolist()
-
-    model = collections.namedtuple("Model", "transport")(Recorder())
     for sizes, sent in (
         ([5, 6], [([20, 24, 28], [5, 6])]),
         ([[5, 6], [7, 8], [5, 6]], [([20, 28], [5, 6]), ([24], [7, 8])]),
     ):
         rows = Rows(signature, [DATA[:3], sizes])
-        assert [prepare(model, None, rows, batch) for batch in rows.batches(8)] == sent
+        requests = [rows.request_arrays(batch) for batch in rows.batches(8)]
+        assert [(arrays["x"][:, 0].tolist(), arrays["size"].tolist()) for arrays in requests] == sent

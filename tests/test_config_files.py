@@ -11,9 +11,9 @@ from test_repository import tree
 from typer.testing import CliRunner
 
 import workbench as wb
+from workbench._helpers.files import cache_dir
 from workbench.cli import app
 from workbench.config import layout
-from workbench.files import cache_dir
 
 LABELLED = GOOD.replace('"y"', '"y" label_filename: "l.txt"')
 SPECS = {"inputs": zoo.X, "outputs": zoo.Y}

@@ -135,7 +135,7 @@ def test_tokens_stay_out_of_sight(proxy, tmp_path):
         assert TOKEN not in f"{caught.value} {client!r}"
     with wb.connect(proxy.https.replace("://", f"://me:{TOKEN}@") + "/private", token=TOKEN, **proxy.ca) as client:
         run = wb.bench(client["double"], requests=3, warmup=0)
-        assert TOKEN not in f"{client!r} {client['double']!r} {client.transport.address} {run.facts}"
+        assert TOKEN not in f"{client!r} {client['double']!r} {client._service.address} {run.facts}"
     for bad in ({"url": f"http://h/?key={TOKEN}"}, {"url": "http://h", "headers": {"k": TOKEN + "\r\nx: y"}}):
         with pytest.raises(wb.InputError) as caught:
             wb.connect(**bad)

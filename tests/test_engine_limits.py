@@ -12,7 +12,7 @@ from test_batching import graph
 from torch import Tensor
 
 import workbench as wb
-from workbench.config import batching
+from workbench.engines import batching
 
 X = np.ones((2, 4), "f4")
 

@@ -7,7 +7,7 @@ import onnxruntime
 import pytest
 
 import workbench as wb
-from workbench import files
+from workbench._helpers import files
 from workbench.examples import demo
 
 

@@ -57,7 +57,7 @@ def caching(tmp_path_factory):
 def requests_of(model, data, count, **options):
     """The arrays of a workload's first requests."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(model.transport, "prepare", lambda call, arrays, datatypes: arrays)
+        patch.setattr(model._caller.endpoint, "prepare", lambda call, arrays, datatypes: arrays)
         return list(itertools.islice(Workload(model, data, **options).requests, count))
 
 

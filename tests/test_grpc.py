@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import workbench as wb
-from workbench.transports import messages
+from workbench.wire import messages
 
 ROWS = np.arange(400, dtype=np.float32).reshape(100, 4)
 

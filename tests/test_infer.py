@@ -229,7 +229,7 @@ def test_objects_explain_themselves_and_escape_markup(url):
     with wb.connect(url) as client:
         model, chain = client["shout"], client["chain"]
         result = model.infer("<script>\x1b[2J")
-        client.transport.ask = None  # a repr makes no call
+        client._service.management._wire.ask = None  # a repr makes no call
         assert "double" in repr(client)
         assert "double" in client._ipython_key_completions_()
         assert "dynamic batching, 1 CPU instance" in model._repr_html_()

@@ -8,7 +8,7 @@ import pytest
 import zoo
 
 import workbench as wb
-from workbench import backend as kit
+from workbench.engines import kit
 
 OPEN = {"x": ("FP32", [-1])}, {"y": ("FP32", [-1])}
 REUSES = """

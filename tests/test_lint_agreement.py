@@ -115,7 +115,7 @@ def test_lint_agrees_with_the_real_server_on_mutated_configs(repo):
         for name in (f"m{number}" for number in range(COUNT)):
             try:
                 client.load(name, timeout=20)
-                client.transport.ask("RepositoryModelUnload", model_name=name)
+                client._manager.send_unload(name)
                 verdicts.append((name, ""))
             except wb.WorkbenchError as error:
                 verdicts.append((name, str(error)))

@@ -13,7 +13,7 @@ import zoo
 from conftest import eventually
 
 import workbench as wb
-from workbench import backend as kit
+from workbench.engines import kit
 
 ROW = [1, 2, 3, 4]
 
@@ -32,7 +32,9 @@ def test_paddle_gives_its_own_answers_from_eight_threads_in_flat_memory(paddles,
         )
 
     with wb.local(paddles[suffix] / "net", workers=2) as model, ThreadPoolExecutor(8) as pool:
-        workers = [psutil.Process(engine._worker._child.pid) for engine in model.transport._pool.engines.values()]
+        workers = [
+            psutil.Process(engine._worker._child.pid) for engine in model._caller.endpoint._pool.engines.values()
+        ]
         assert all(pool.map(call, range(500)))
         before = sum(worker.memory_info().rss for worker in workers)
         assert all(pool.map(call, range(10_000)))
@@ -49,7 +51,7 @@ def test_a_paddle_graph_that_onednn_cannot_run(paddles):
 
 def test_a_paddle_worker_is_replaced_after_a_crash_or_a_hang(paddles):
     with wb.local(paddles["json"] / "bare.json", workers=1) as model:
-        engine = model.transport._pool.engines[0]._worker
+        engine = model._caller.endpoint._pool.engines[0]._worker
         engine._child.kill()
         engine._child.wait()
         assert len(model.infer([0] * 4)) == 1
@@ -73,7 +75,7 @@ def test_the_pool_bounds_concurrency_and_survives_failures(repository):
     with wb.local(repository.path / "sleep", workers=1) as model:
         busy = threading.Thread(target=model.infer, args=[0.4])
         busy.start()
-        eventually(lambda: model.transport._pool._holders)
+        eventually(lambda: model._caller.endpoint._pool._holders)
         with pytest.raises(wb.DeadlineError, match="stayed busy"):
             model.infer(0, timeout=0.05)
         busy.join()

@@ -167,7 +167,7 @@ FORKS = """
     assert busy(1)
     with multiprocessing.get_context("fork").Pool(2) as pool:
         assert all(pool.map(busy, range(200), 1))
-    worker = models[1].transport._pool.engines[0]._worker._child
+    worker = models[1]._caller.endpoint._pool.engines[0]._worker._child
     if not os.fork():
         models[1].close()
         sys.exit()
@@ -186,11 +186,13 @@ def test_a_forked_child_has_its_own_workers(repo, tmp_path, paddles):
 
 @contextlib.contextmanager
 def interrupt_at(step, caught):
-    """Raise KeyboardInterrupt at the `step`th line that the local transport runs. Adds it to `caught`."""
+    """Raise KeyboardInterrupt at the `step`th line that the local endpoint runs. Adds it to `caught`."""
     steps = []
 
     def trace(frame, event, argument):
-        if not frame.f_code.co_filename.endswith(("/local.py", "/engine_pool.py", "/engines.py", "/worker.py")):
+        if not frame.f_code.co_filename.endswith(
+            ("/endpoint.py", "/pool.py", "/engine.py", "/worker.py", "/dispatchers.py")
+        ):
             return None
         steps.append(event)
         if len(steps) == step:

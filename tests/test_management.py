@@ -14,8 +14,8 @@ import zoo
 from conftest import eventually, free_port, program
 
 import workbench as wb
-from workbench.transports.grpc import Grpc
-from workbench.transports.http import Http
+from workbench.wire.grpc import Grpc
+from workbench.wire.http import Http
 
 ROW = [1, 2, 3, 4]
 NGINX = """

@@ -12,8 +12,8 @@ from hypothesis.extra import numpy as arrays
 from onnx import helper
 
 import workbench as wb
+from workbench.mindspore import endpoint as wire
 from workbench.tensors import DTYPES
-from workbench.transports import mindspore as wire
 
 ORDER = ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8"]
 RECORD_IDS = [27, 29, 34, 30, 35, 31, 36, 32, 37, 39, 40, 41]

@@ -42,7 +42,7 @@ def test_an_ensemble_has_a_version_folder_that_git_keeps(repository):
 
 def test_bad_additions_write_nothing(repo, tmp_path):
     model = zoo.adder(tmp_path / "a.onnx")
-    (python := tmp_path / "m.py").write_text("from workbench.backend import model")
+    (python := tmp_path / "m.py").write_text("from workbench.engines.kit import model")
     specs = {"inputs": zoo.X, "outputs": zoo.Y}
     for arguments, options, message in [
         (("../m", model), {}, "name is made of"),

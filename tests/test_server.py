@@ -14,6 +14,7 @@ import zoo
 from conftest import after, eventually
 
 import workbench as wb
+from workbench.client.management.manager import Manager
 from workbench.server import runtime
 
 ROW = [1, 2, 3, 4]
@@ -231,7 +232,7 @@ def test_reload_override_and_upload(spare, repository, protocol, monkeypatch):
         assert client.upload(repository.path / "double", name="sent").infer(ROW)["y"].sum() == 20
         assert "sent" in set(other.models()["name"])
         assert client.load("sent", client["sent"].config.replace(max_batch_size=2)).config.max_batch_size == 2
-        monkeypatch.setattr(wb.Client, "server", None)
+        monkeypatch.setattr(Manager, "server", None)
         with pytest.raises(wb.ExistsError, match="overwrite=True"):
             other.upload(repository.path / "double", name="sent")
         with pytest.raises(wb.InputError, match="could not be put back"):

@@ -11,9 +11,9 @@ from hypothesis.extra import numpy as arrays
 from tritonclient.utils import serialize_byte_tensor
 
 import workbench as wb
-from workbench.shapes import misfit
-from workbench.signature import Signature
 from workbench.tensors import DTYPES, convert
+from workbench.tensors.shapes import misfit
+from workbench.tensors.signature import Signature
 
 NUMERIC = [name for name in DTYPES if name not in ("BYTES", "BF16")]
 

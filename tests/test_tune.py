@@ -3,6 +3,7 @@ import zoo
 from conftest import after, eventually, interrupt
 
 import workbench as wb
+from workbench.client.management.manager import Manager
 from workbench.measure import tuning
 
 SMALL = {"max_batch_sizes": [2, 16], "queue_delays_ms": [0], "instances": [1], "p99_ms": 400}
@@ -27,7 +28,7 @@ def client(lab):
     assert client["outer"].infer(0)["slept"].item() == 0
 
 
-def test_it_finds_and_confirms_a_better_config(client, tmp_path, monkeypatch):
+def test_it_finds_and_confirms_a_better_config(lab, client, tmp_path, monkeypatch):
     monkeypatch.setattr(tuning, "_FINAL", 0.7)
     found = wb.tune(client["sleep"], [0.01], **SMALL)
     assert (found.best.max_batch_size, found.improved, found.met) == (16, True, True)
@@ -37,7 +38,7 @@ def test_it_finds_and_confirms_a_better_config(client, tmp_path, monkeypatch):
     assert found.plot().get_ylabel() == "p99 latency (ms)"
     assert not wb.lint(found.best.write(tmp_path / "config.pbtxt"))
     assert "optimization" not in str(found.best)
-    assert (found.best.name, found.best.version_policy) == ("sleep", client["sleep"].config.version_policy)
+    assert (found.best.name, found.best.version_policy) == ("sleep", lab[0]["sleep"].version_policy)
 
 
 def test_a_limit_that_nothing_meets(client, monkeypatch):
@@ -52,7 +53,7 @@ def test_an_interrupt_puts_the_config_back(client, monkeypatch):
         eventually(lambda: client["sleep"].config.max_batch_size == 16)
         interrupt()
 
-    monkeypatch.setattr(wb.Client, "server", None)
+    monkeypatch.setattr(Manager, "server", None)
     with after(0, once_changed):
         found = wb.tune(client["sleep"], [0.01], **SMALL, allow_reload=True)
     assert (found.interrupted, found.best.max_batch_size) == (True, 2)
@@ -69,7 +70,7 @@ def test_an_interrupt_removes_the_copy(client):
 
 
 def test_an_error_puts_back_even_a_config_that_is_not_the_files(client, monkeypatch):
-    monkeypatch.setattr(wb.Client, "server", None)
+    monkeypatch.setattr(Manager, "server", None)
     monkeypatch.setattr(tuning, "_PROBE", 0.05)
     client.load("sleep", client["sleep"].config.replace(max_batch_size=3))
     monkeypatch.setattr(tuning._Search, "decide", lambda self: 1 / 0)
@@ -86,7 +87,7 @@ def test_what_it_will_not_tune(client, lab, monkeypatch):
         wb.tune(client["sleep"], [-1], p99_ms=50)
     with wb.local(lab[0].path / "sleep") as local, pytest.raises(wb.InputError, match="Triton server"):
         wb.tune(local, p99_ms=50)
-    monkeypatch.setattr(wb.Client, "server", None)
+    monkeypatch.setattr(Manager, "server", None)
     with pytest.raises(wb.InputError, match="allow_reload=True"):
         wb.tune(client["sleep"], p99_ms=50)
 

@@ -14,6 +14,7 @@ import zoo
 from conftest import eventually
 
 import workbench as wb
+from workbench.client.management.manager import Manager
 from workbench.measure import trial, tuning
 
 QUICK = {"max_batch_sizes": [4], "queue_delays_ms": [0], "instances": [1], "p99_ms": 5000}
@@ -21,6 +22,7 @@ TOKEN = "s3cret-t0ken"
 KERNEL = """
 import sys
 import workbench as wb
+from workbench.client.management.manager import Manager
 url, name, folder = sys.argv[1:]
 client = wb.connect(url, token=sys.stdin.readline().strip())
 model = client.upload(folder, name) if folder else client[name]
@@ -47,7 +49,7 @@ def short_runs(monkeypatch):
 @pytest.fixture
 def elsewhere(monkeypatch):
     """As if another process had started the server."""
-    monkeypatch.setattr(wb.Client, "server", None)
+    monkeypatch.setattr(Manager, "server", None)
 
 
 def write_version(lab, name, version):
@@ -150,7 +152,7 @@ def test_trials_bypass_the_response_cache_and_best_keeps_it(lab, in_place, monke
     model = serve(lab, name, response_cache={"enable": True})
     before = state(lab, name)
     if in_place:
-        monkeypatch.setattr(wb.Client, "server", None)
+        monkeypatch.setattr(Manager, "server", None)
     found = wb.tune(model, [0], **QUICK, allow_reload=True)
     assert found.table["p50_ms"].min() >= 20
     assert found.best.response_cache.enable

@@ -10,7 +10,7 @@ from onnx import TensorProto
 from test_repository import tree
 
 import workbench as wb
-from workbench.config.folder_rules import served_versions
+from workbench.config.serving import served_versions
 
 ZEROS = [0, 0, 0, 0]
 

@@ -1,8 +1,11 @@
 """A Jupyter workbench for NVIDIA Triton Inference Server."""
 
 import importlib
+import sys
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+from ._helpers.version import VERSION
 from .errors import (
     ConfigError,
     ConnectError,
@@ -20,60 +23,98 @@ from .errors import (
     WorkbenchWarning,
 )
 
+__version__ = VERSION
+
+# Each name loads on first use, and only then brings in numpy, pandas, protobuf or a framework.
+_HOMES = {
+    # The core
+    "connect": "client.connecting",
+    "Client": "client.client",
+    "Model": "client.model",
+    "Result": "client.result",
+    "Config": "config.model_config",
+    "Repository": "config.repository",
+    "TensorSpec": "tensors.specs",
+    "read_inputs": "tensors.inputs",
+    "encode": "tensors",
+    "decode": "tensors",
+    "encode_bytes": "tensors",
+    "decode_bytes": "tensors",
+    # The add-ons
+    "lint": "lint.linter",
+    "Finding": "lint.findings",
+    "local": "engines.local",
+    "serve": "server.process",
+    "Server": "server.process",
+    "bench": "measure.benchmark",
+    "Run": "measure.run",
+    "sweep": "measure.sweeps",
+    "Sweep": "measure.sweeps",
+    "compare": "measure.comparison",
+    "Comparison": "measure.comparison",
+    "verify": "measure.verification",
+    "Verification": "measure.verification",
+    "tune": "measure.tuning",
+    "Tuning": "measure.tuned",
+}
+_MODULES = ("examples", "mindspore", "plot")
+
 if TYPE_CHECKING:
     from . import examples, mindspore, plot
-    from .client import Client, connect
-    from .config.findings import Finding
-    from .config.linter import lint
+    from .client import connecting
+    from .client.client import Client
+    from .client.connecting import connect
+    from .client.model import Model
+    from .client.result import Result
+    from .config import addons
     from .config.model_config import Config
     from .config.repository import Repository
-    from .inputs import read_inputs
+    from .engines import from_files
+    from .engines.local import local
+    from .importers import changes
+    from .lint import repository_rules
+    from .lint.findings import Finding
+    from .lint.linter import lint
     from .measure.benchmark import bench
     from .measure.comparison import Comparison, compare
     from .measure.run import Run
     from .measure.sweeps import Sweep, sweep
-    from .measure.tuning import Tuning, tune
+    from .measure.tuned import Tuning
+    from .measure.tuning import tune
     from .measure.verification import Verification, verify
-    from .model import Model, local
-    from .result import Result
+    from .mindspore import endpoint
     from .server.process import Server, serve
-    from .specs import TensorSpec
     from .tensors import decode, decode_bytes, encode, encode_bytes
+    from .tensors.inputs import read_inputs
+    from .tensors.specs import TensorSpec
 
-__version__ = "0.1.0"
-
-# Each loads on first use, and only then brings in numpy, pandas, gRPC or a framework.
-_LAZY = {
-    "client": "Client connect",
-    "config.findings": "Finding",
-    "config.linter": "lint",
-    "config.model_config": "Config",
-    "config.repository": "Repository",
-    "inputs": "read_inputs",
-    "measure.benchmark": "bench",
-    "measure.comparison": "Comparison compare",
-    "measure.run": "Run",
-    "measure.sweeps": "Sweep sweep",
-    "measure.tuning": "Tuning tune",
-    "measure.verification": "Verification verify",
-    "model": "Model local",
-    "result": "Result",
-    "server.process": "Server serve",
-    "specs": "TensorSpec",
-    "tensors": "decode decode_bytes encode encode_bytes",
-}
-_HOMES = {name: module for module, names in _LAZY.items() for name in names.split()}
-_MODULES = ("backend", "examples", "mindspore", "plot")
+    # The core loads these by name. Here mypy checks that each offers what the core expects of it.
+    _engines: addons.Engines = from_files
+    _importers: addons.Importers = changes
+    _lint: addons.Lint = repository_rules
+    _plot: addons.Plot = plot
+    _mindspore: connecting.MindSporeAddon = endpoint
 
 
-def __getattr__(name: str) -> Any:
-    if name in _MODULES:
-        return importlib.import_module(f"{__name__}.{name}")
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
-    return globals()[name]
+class _Package(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        if name in _MODULES:
+            return importlib.import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __setattr__(self, name: str, value: object) -> None:
+        # Importing the subpackage `lint` would put it in the place of the function `lint`.
+        if not (name in _HOMES and isinstance(value, ModuleType)):
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        errors = [
+            name for name, value in globals().items() if isinstance(value, type) and issubclass(value, BaseException)
+        ]
+        return [*errors, *_HOMES, *_MODULES, "__version__"]
 
 
-def __dir__() -> list[str]:
-    return sorted({*globals(), *_HOMES, *_MODULES})
+sys.modules[__name__].__class__ = _Package

@@ -102,6 +102,16 @@ class ModelCrashed(ModelError):
     """The model's process has died, so the request is not at fault."""
 
 
+class PollFailed(ModelError):
+    """A load failed before any version was tried. Triton says no more of a missing folder or a bad config."""
+
+
+class LoadFailed(ModelError):
+    """A load failed in these `versions`."""
+
+    versions: tuple[int, ...] = ()
+
+
 class ModelChanged(ModelError):
     """The model was replaced during a call of many requests, which cannot go on with it."""
 

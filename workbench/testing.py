@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from .client import Client, connect
+from .client.client import Client
+from .client.connecting import connect
 from .server.process import serve
 
 

@@ -12,7 +12,7 @@ import typer
 
 import workbench as wb
 
-from .. import files
+from .._helpers import files
 from .common import Json, Overwrite, numbers, shapes, show
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import typer
 
 import workbench as wb
 
-from ..files import local_path
+from .._helpers.files import local_path
 from .common import Json, Overwrite, numbers, show
 
 

@@ -1,1 +1,1 @@
-"""Model configurations: making, checking and storing them. Nothing here needs a server."""
+"""Core: `Config`, its generators, and `Repository`."""

@@ -6,8 +6,10 @@ import copy
 from collections.abc import Iterator
 from typing import Any
 
-from ..runtimes import BACKENDS, backend_of
-from .options import as_dict
+from . import fields
+
+# The file name that a server fills in for each backend.
+_USUAL_FILES = {"python": "model.py", "onnxruntime": "model.onnx", "pytorch": "model.pt", "paddle": "model.pdmodel"}
 
 
 def _fields(message: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -38,9 +40,7 @@ def between(this: Any, other: Any) -> list[tuple[str, Any, Any]]:
 
 def without_defaults(served: Any) -> Any:
     proto = copy.deepcopy(served)
-    backend = backend_of(as_dict(proto))
-    usual = {"python": "model.py"} | {name: names[-1] for name, (*_, names) in BACKENDS.items()}
-    if proto.default_model_filename == usual.get(backend):
+    if proto.default_model_filename == _USUAL_FILES.get(fields.backend(proto)):
         proto.ClearField("default_model_filename")
     if proto.runtime == "model.py":  # the local server's own backends
         proto.ClearField("runtime")
@@ -65,8 +65,8 @@ def without_defaults(served: Any) -> Any:
 def with_live(config: Any, served: Any) -> list[tuple[str, Any, Any]]:
     """The differences that the server's own filling in does not explain."""
     this, live = without_defaults(config), without_defaults(served)
-    backend = backend_of(as_dict(this))
-    if backend in ("", backend_of(as_dict(live))):
+    backend = fields.backend(this)
+    if backend in ("", fields.backend(live)):
         this.backend, this.platform = live.backend, live.platform
     this.name = this.name or live.name
     if live.instance_group and not this.instance_group:

@@ -8,7 +8,7 @@ from typing import Any
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from ..errors import ConfigError, unknown
-from .repository_rules import ensemble_faults
+from . import addons
 
 
 def wire(name: str, steps: Sequence[Any], wires: Mapping[str, str], outputs: Sequence[str] | None) -> Any:
@@ -51,7 +51,7 @@ def wire(name: str, steps: Sequence[Any], wires: Mapping[str, str], outputs: Seq
         if key in used or key in chosen:
             entry.output_map[tensor.name] = key
     _check_connected(proto)
-    for fault in ensemble_faults(proto, {step.name: step for step in steps}):
+    for fault in addons.lint().ensemble_faults(proto, {step.name: step for step in steps}):
         raise ConfigError(f"{fault.problem} {fault.fix}")
     return proto
 

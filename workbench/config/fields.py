@@ -7,31 +7,12 @@ from typing import Any
 
 from tritonclient.grpc.model_config_pb2 import DataType
 
-PLATFORMS = {
-    "tensorrt_plan": "tensorrt",
-    "onnxruntime_onnx": "onnxruntime",
-    "pytorch_libtorch": "pytorch",
-    "torch_aoti": "pytorch",
-    "tensorflow_savedmodel": "tensorflow",
-    "tensorflow_graphdef": "tensorflow",
-}
-FILES = {
-    "model.plan": "tensorrt",
-    "model.onnx": "onnxruntime",
-    "model.pt": "pytorch",
-    "model.pt2": "pytorch",
-    "model.savedmodel": "tensorflow",
-    "model.graphdef": "tensorflow",
-    "model.xml": "openvino",
-    "model.py": "python",
-}
+from ..tensors.description import backend_of
 
 
 def backend(c: Any) -> str:
     """The backend that Triton works out from the text, or ""."""
-    if c.platform == "ensemble":
-        return "ensemble"
-    return c.backend or PLATFORMS.get(c.platform) or ("" if c.platform else FILES.get(c.default_model_filename, ""))
+    return backend_of(c.backend, c.platform, c.default_model_filename)
 
 
 def type_name(tensor: Any) -> str:

@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from .. import files
+from .._helpers import files
+from .._helpers.files import StrPath
 from ..errors import ConfigError, FormatError
-from ..files import StrPath
-from .findings import Faults, warning
+from .faults import Faults, warning
 
 MAX_BYTES = 2**26
 

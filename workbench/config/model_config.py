@@ -10,12 +10,13 @@ from typing import TYPE_CHECKING, Any
 from google.protobuf import json_format, text_format
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
-from .. import display, files, runtimes
+from .._helpers import display, files
+from .._helpers.files import StrPath
 from ..errors import ConfigError, WorkbenchError, unknown
-from ..files import StrPath
-from ..signature import Signature
-from ..specs import Specs
-from . import differences, ensemble, generate, layout, source, submarine
+from ..tensors.description import Description
+from ..tensors.signature import Signature
+from ..tensors.specs import Specs
+from . import addons, differences, ensemble, generate, layout, source, submarine
 from . import labels as label_files
 from .options import apply, as_dict, check_names
 
@@ -84,8 +85,8 @@ class Config:
         (default: 32 if the model can batch, else 0). Other options are those of `Config`.
         """
         check_names(options, "example", "dynamic_axes")
-        backend, file = runtimes.identify(files.local_path(path))
-        config = cls().replace(**generate.from_file(backend, file, example, dynamic_axes, max_batch_size))
+        fields, file = addons.engines().from_file(files.local_path(path), example, dynamic_axes, max_batch_size)
+        config = cls().replace(**fields)
         config._stem = file.stem
         return config._finish(options)
 
@@ -240,15 +241,10 @@ class Config:
 
     def plot(self, ax: Any = None) -> Any:
         """A diagram of an ensemble's steps, or of a single model's tensors."""
-        from .. import plot
-
         proto = self.proto
         inputs, outputs = [tensor.name for tensor in proto.input], [tensor.name for tensor in proto.output]
-        steps = [
-            (step.model_name, sorted(step.input_map.values()), sorted(step.output_map.values()))
-            for step in proto.ensemble_scheduling.step
-        ]
-        return plot.pipeline(
+        steps = [(step.model, step.takes, step.gives) for step in Description(self.to_dict()).steps]
+        return addons.plot().pipeline(
             inputs, steps or [(proto.name or self._stem, inputs, outputs)], outputs, title=proto.name, ax=ax
         )
 

@@ -12,7 +12,7 @@ from google.protobuf import text_format
 from tritonclient.grpc.model_config_pb2 import DataType, ModelConfig
 
 from ..errors import nearest
-from .findings import Fault, warning
+from .faults import Fault, warning
 
 _STRING = r""""(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])*'"""
 _TOKEN = re.compile(rf"#.*|{_STRING}|[\w.+-]+|\n|\S", re.ASCII)

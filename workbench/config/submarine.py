@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .. import files
+from .._helpers import files
+from .._helpers.files import StrPath
 from ..errors import ConfigError, ExistsError, FileError, WorkbenchError, check_options, require, unknown
-from ..files import StrPath
 from .layout import MAX_CONFIG_BYTES
 
 _USUAL_OPTIONS = ("overwrite", "endpoint_url", "key", "secret", "token", "anon", "profile", "use_ssl", "client_kwargs")

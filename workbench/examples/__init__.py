@@ -11,10 +11,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from .. import client, files
+from .._helpers import files
+from ..client import connecting
+from ..client.client import Client
+from ..client.local_servers import LocalServer
+from ..client.model import Model
 from ..config import layout
 from ..errors import FileError, InputError, NotFoundError, SetupError, WorkbenchWarning, check_options, unknown
-from ..model import Model
 from ..server.process import Server, serve
 from . import building
 from .building import build, repository
@@ -77,7 +80,7 @@ def tokenize(texts: Sequence[str]) -> dict[str, list[list[int]]]:
     return {name: [getattr(row, field) for row in rows] for name, field in fields.items()}
 
 
-class _LeNetOnly(client.Client):
+class _LeNetOnly(Client):
     """A client of examples that lacked MiniLM when it connected. Asking for a text model tries to get it again."""
 
     def model(self, name: str | None = None, version: int | str | None = None) -> Model:
@@ -90,13 +93,13 @@ class _LeNetOnly(client.Client):
         return super().model(name, version)
 
 
-def _load_text_models(server: Server) -> None:
-    with client.connect(server.http_url) as connected:
+def _load_text_models(server: LocalServer) -> None:
+    with connecting.connect(server.http_url) as connected:
         if not connected.ready("embed"):
             connected.load("embed")  # and with it, its steps
 
 
-def connect(protocol: str = "http", **options: Any) -> client.Client:
+def connect(protocol: str = "http", **options: Any) -> Client:
     """A client of the server at `WORKBENCH_URL` or, if that is not set, of a local server on the examples.
 
     `protocol` is "http" (the default) or "grpc", and applies to the local server. `options` are those of `wb.connect`.
@@ -105,13 +108,13 @@ def connect(protocol: str = "http", **options: Any) -> client.Client:
     """
     if protocol not in ("http", "grpc"):
         raise unknown("protocol", protocol, ("http", "grpc"))
-    parameters = inspect.signature(client.connect).parameters.values()
+    parameters = inspect.signature(connecting.connect).parameters.values()
     check_options(options, ["protocol", *(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)])
     url = os.environ.get("WORKBENCH_URL")
     if url:
         return _connect_remote(url, options)
     server, complete = _local_server()
-    connected = client.connect(server.http_url if protocol == "http" else server.grpc_url, **options)
+    connected = connecting.connect(server.http_url if protocol == "http" else server.grpc_url, **options)
     if not complete:
         connected.__class__ = _LeNetOnly
     return connected
@@ -134,8 +137,8 @@ def _local_server() -> tuple[Server, bool]:
     return _server, complete
 
 
-def _connect_remote(url: str, options: dict[str, Any]) -> client.Client:
-    remote = client.connect(url, **credentials(url) | options)
+def _connect_remote(url: str, options: dict[str, Any]) -> Client:
+    remote = connecting.connect(url, **credentials(url) | options)
     missing = []
     for name in MODELS:
         try:

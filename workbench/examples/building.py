@@ -10,10 +10,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .. import backend, files
+from .._helpers import files
+from .._helpers.files import StrPath
 from ..config import layout
+from ..engines import kit
 from ..errors import FileError, SetupError, WorkbenchWarning
-from ..files import StrPath
 from ..server import cache
 from .hub import minilm
 from .samples import path
@@ -75,7 +76,7 @@ def repository() -> Path:
 
 def with_lenet() -> Path:
     """The example repository in the cache, with LeNet at least."""
-    sources = [path("lenet.onnx"), Path(__file__), Path(backend.__file__), *sorted(_STEPS.glob("*.py"))]
+    sources = [path("lenet.onnx"), Path(__file__), Path(kit.__file__), *sorted(_STEPS.glob("*.py"))]
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()[:12]
     folder = files.cache_dir() / "examples" / digest / "examples"
     _ensure(folder, ["lenet"])

@@ -6,10 +6,11 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from .. import files, plot
+from .. import plot
+from .._helpers import files
+from .._helpers.files import StrPath
 from ..config.layout import files_in
 from ..errors import FileError, NotFoundError, SetupError, WorkbenchWarning
-from ..files import StrPath
 from ..measure.benchmark import bench
 from . import connect, digits, sentences, shipped
 

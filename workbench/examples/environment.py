@@ -7,9 +7,9 @@ import os
 import sys
 from typing import Any
 
-from .. import files
+from .._helpers import files
 from ..errors import InputError
-from ..transports.address import Address
+from ..wire.address import Address
 
 
 def credentials(url: str) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import os
 import warnings
 from pathlib import Path
 
-from .. import files
+from .._helpers import files
 from ..errors import FileError, SetupError
 
 MINILM = "Xenova/all-MiniLM-L6-v2"

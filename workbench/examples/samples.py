@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from .. import files
+from .._helpers import files
 from ..errors import unknown
 
 _HERE = Path(__file__).parent

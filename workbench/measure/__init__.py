@@ -1,1 +1,1 @@
-"""Measuring models: load, runs, sweeps, comparison, verification and tuning."""
+"""Add-on: load tests, sweeps, comparing and tuning."""

@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
-from .. import __version__, runtimes
-from ..display import Progress, number
+from .._helpers.display import Progress, number
+from .._helpers.version import VERSION
+from ..client.model import Model, caller_of
+from ..engines import frameworks
 from ..errors import InputError, WorkbenchError, check_options, positive
-from ..model import Model
 from . import cluster
 from .counters import Figures, Meter
 from .load import Columns, Load, Records, check_concurrency, drive, warm_up
@@ -60,7 +61,7 @@ def bench(
         progress: Whether to show a bar. By default, in a terminal or a notebook.
         **options: `pad`, `timeout` (seconds), `outputs`, `parameters` and `priority`, as in `map`.
     """
-    check_model(model)
+    endpoint = caller_of(model).endpoint
     try:
         check_options(options, BENCH_OPTIONS)
         positive(
@@ -72,7 +73,7 @@ def bench(
         if not rate and (poisson or max_in_flight):
             raise InputError("poisson= and max_in_flight= go with rate=.")
         check_concurrency(model, concurrency or 1)
-        most = max_in_flight or (256 if model.transport.remote else 2 * model.transport.in_flight)
+        most = max_in_flight or (256 if endpoint.remote else 2 * endpoint.in_flight)
         load = Load(int(most if rate else concurrency or 1), rate and float(rate), poisson, duration, requests)
         workload = Workload(model, data, batch_size, shapes, **options)
         if executor is not None:
@@ -81,16 +82,16 @@ def bench(
             shares, figures = cluster.spread(executor, model, recipe, load, warmup, progress)
             return make_run(workload, load, shares, *figures)
         with (
-            contextlib.closing(workload.flight()) as flight,
+            contextlib.closing(workload.dispatcher()) as dispatcher,
             Progress(model.name, requests, "requests", progress) as bar,
         ):
-            if warm_up(workload, flight, load, warmup).interrupted:
+            if warm_up(workload, dispatcher, load, warmup).interrupted:
                 return make_run(workload, load, [Records(interrupted=True)], {})
-            meter = Meter(model)
-            records = drive(workload, flight, load, _Watcher(workload, load, bar))
+            meter = Meter(workload.caller)
+            records = drive(workload, dispatcher, load, _Watcher(workload, load, bar))
             figures = Figures({})
             try:
-                # Before the flight gives its connections back: behind a proxy, they may lead to other replicas.
+                # Before the dispatcher gives its connections back: behind a proxy, they may lead to other replicas.
                 if not records.interrupted:
                     figures = meter.figures(len(records.error), records.answered)
             except KeyboardInterrupt:
@@ -102,11 +103,6 @@ def bench(
 
 _NAMED = [name for name, option in inspect.signature(bench).parameters.items() if option.kind is option.KEYWORD_ONLY]
 BENCH_OPTIONS = list(dict.fromkeys([*_NAMED, *OPTIONS]))
-
-
-def check_model(model: object) -> None:
-    if not isinstance(model, Model):
-        raise InputError(f"expected a Model, such as client['lenet'], got {type(model).__name__}.")
 
 
 class _Watcher:
@@ -150,10 +146,10 @@ def make_run(
         "settings": _settings(workload, load, rows_sent, len(shares)),
         "environment": {
             "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
-            "workbench": __version__,
+            "workbench": VERSION,
             "python": platform.python_version(),
             "system": f"{platform.system()} {platform.machine()}",
-            "cores": runtimes.cores(),
+            "cores": frameworks.cores(),
         },
         "input": {
             "source": workload.source,
@@ -166,7 +162,7 @@ def make_run(
         "cache_unknown": bool(server_missing) and workload.cached and workload.repeats,
         "kinds": kinds,
         "messages": messages,
-        "client_cpu": busiest if workload.model.transport.remote else 0.0,
+        "client_cpu": busiest if workload.caller.endpoint.remote else 0.0,
         "unsent": sum(records.unsent for records in kept.values()),
         "capped": any(records.capped for records in kept.values()),
         "interrupted": any(records.interrupted for records in kept.values()),
@@ -194,11 +190,11 @@ def _merged(kept: dict[int, Records], kinds: list[str], several_workers: bool) -
 
 
 def _settings(workload: Workload, load: Load, rows_sent: int, workers: int) -> dict[str, Any]:
-    model, config = workload.model, workload.model.signature.config
+    endpoint, description = workload.caller.endpoint, workload.caller.description
     return {
-        "model": model.name,
-        "version": model.version,
-        "url": model.transport.url,
+        "model": endpoint.name,
+        "version": int(endpoint.version) if endpoint.version else None,
+        "url": endpoint.url,
         "data": workload.describe(rows_sent),
         "concurrency": None if load.rate else load.concurrency,
         "rate": load.rate,
@@ -209,8 +205,8 @@ def _settings(workload: Workload, load: Load, rows_sent: int, workers: int) -> d
         "workers": workers,
         "duration": load.duration and float(load.duration),
         "requests": load.requests and int(load.requests),
-        "max_batch_size": model.signature.max_batch_size,
-        "dynamic_batching": "dynamic_batching" in config,
-        "queue_delay_ms": int(config.get("dynamic_batching", {}).get("max_queue_delay_microseconds", 0)) / 1000,
-        "instances": sum(group.get("count", 1) for group in config.get("instance_group", ())),
+        "max_batch_size": description.signature.max_batch_size,
+        "dynamic_batching": description.dynamic_batching,
+        "queue_delay_ms": description.queue_delay_ms,
+        "instances": description.instances,
     }

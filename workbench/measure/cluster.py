@@ -8,10 +8,10 @@ import pickle
 import time
 from typing import Any
 
-from .. import executors
-from ..display import Progress
+from .._helpers.display import Progress
+from ..client.executors import Tasks
+from ..client.model import Model, caller_of
 from ..errors import UnavailableError, WorkbenchError
-from ..model import Model
 from .counters import Figures, Meter
 from .load import Load, Records, drive, warm_up
 from .workload import Workload
@@ -27,7 +27,8 @@ def spread(
     executor: Any, model: Model, recipe: dict[str, Any], load: Load, warmup: float, progress: bool | None
 ) -> tuple[list[Records | WorkbenchError], Figures]:
     """Each worker's records or why it has none, and the server's figures. Clocks must agree, as NTP's do."""
-    workers = executors.workers(executor)[: min(load.concurrency, load.requests or load.concurrency)]
+    caller, tasks = caller_of(model), Tasks(executor, _share)
+    workers = tasks.workers[: min(load.concurrency, load.requests or load.concurrency)]
     count, packed = len(workers), pickle.dumps((model, recipe))
     loads = [
         dataclasses.replace(
@@ -42,28 +43,32 @@ def spread(
     ]
 
     def everywhere(start: float | None, limit: float) -> tuple[list[Any], bool]:
-        futures = [
-            executors.submit(executor, _share, packed, share, warmup, start, worker=worker)
-            for worker, share in zip(workers, loads, strict=True)
-        ]
+        """Each worker's outcome, and whether an interrupt ended the wait for them."""
+        outcomes: dict[int, Records | float | WorkbenchError] = {}
         deadline, interrupted = time.monotonic() + limit, False
-        try:
-            with Progress(model.name, count, "workers", progress) as bar:
-                while (waiting := [f for f in futures if not f.done()]) and time.monotonic() < deadline:
-                    executors.finished(waiting, 0.1)
-                    bar.update(count - len(waiting))
-        except KeyboardInterrupt:
-            interrupted = True
-        return [_outcome(future, limit) for future in futures], interrupted
+        with contextlib.closing(tasks):
+            numbers = [
+                tasks.submit(packed, share, warmup, start, worker=worker)
+                for worker, share in zip(workers, loads, strict=True)
+            ]
+            try:
+                with Progress(model.name, count, "workers", progress) as bar:
+                    while tasks.pending and time.monotonic() < deadline:
+                        outcomes |= tasks.wait(0.1)
+                        bar.update(len(outcomes))
+            except KeyboardInterrupt:
+                interrupted = True
+        late = UnavailableError(f"a worker had not finished after {limit:.0f} s.")
+        return [outcomes.get(number, late) for number in numbers], interrupted
 
-    timeout = recipe.get("timeout") or model.transport.timeout
+    timeout = caller.timeout(recipe.get("timeout"))
     rehearsal, interrupted = everywhere(None, timeout + 60)  # imports, connects and warms up
     set_up = [seconds for seconds in rehearsal if isinstance(seconds, float)]
     if interrupted:
         return [Records(interrupted=True)], Figures({})
     if not set_up:
         raise rehearsal[0]
-    meter = Meter(model)
+    meter = Meter(caller)
     limit = 3 * load.duration + 2 * timeout + 60 if load.duration else (load.requests or 1) * timeout + 60
     shares, interrupted = everywhere(time.time() + 0.5 + 2 * max(set_up) + len(packed) * count / 5e7, limit)
     if interrupted:
@@ -76,27 +81,20 @@ def spread(
     return shares, meter.figures(sum(len(share.error) for share in kept), sum(share.answered for share in kept))
 
 
-def _outcome(future: Any, limit: float) -> Records | float | WorkbenchError:
-    if future.done():
-        return executors.outcome(future)
-    future.cancel()
-    return UnavailableError(f"a worker had not finished after {limit:.0f} s.")
-
-
 def _share(packed: bytes, load: Load, warmup: float, start: float | None) -> Records | float:
     """With no `start`, rehearse, and return how many seconds it took to get ready."""
     began = time.time()
     model, recipe = pickle.loads(packed)
-    with contextlib.closing(model.transport):
+    with contextlib.closing(caller_of(model).endpoint):
         workload = Workload(model, **recipe)
         workload.rewind(int(load.phase * workload.period))  # each worker begins with rows of its own
-        with contextlib.closing(workload.flight()) as flight:
+        with contextlib.closing(workload.dispatcher()) as dispatcher:
             if start is None:
                 ready = time.time() - began
-                warm_up(workload, flight, load, warmup)
+                warm_up(workload, dispatcher, load, warmup)
                 return ready
             late = time.time() - start
             if late > _LATE:
                 raise UnavailableError(f"a worker was ready {late:.1f} s late. Is it busy, or is its clock wrong?")
             time.sleep(max(start - time.time(), 0))
-            return drive(workload, flight, load)
+            return drive(workload, dispatcher, load)

@@ -11,15 +11,16 @@ from typing import Any
 
 import numpy as np
 
-from ..display import Progress, Shown, Table, number
+from .._helpers.display import Progress, Shown, Table, number
+from ..client.model import Model
 from ..errors import InputError, WorkbenchError, check_options, positive
-from ..model import Model
 from . import explain, stats
 from .benchmark import make_run
 from .counters import Meter
 from .likeness import differences
 from .load import Load, Records, check_concurrency, drive, warm_up
-from .run import Run, percent_of
+from .measurements import percent_of
+from .run import Run
 from .workload import OPTIONS, Workload, for_both
 
 _BURST, _ROUNDS = 0.04, 20  # seconds for each model's turn, and how many turns come before each look at the result
@@ -156,16 +157,16 @@ def _interleaved(
     bursts: list[list[Records]] = [[], []]
     doubts: list[str] = []
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
-        flights = [stack.enter_context(contextlib.closing(workload.flight())) for workload in workloads]
+        dispatchers = [stack.enter_context(contextlib.closing(workload.dispatcher())) for workload in workloads]
         speeds = []
-        for workload, flight in zip(workloads, flights, strict=True):
-            warm = warm_up(workload, flight, Load(concurrency), min(_WARM_UP, seconds / 10))
+        for workload, dispatcher in zip(workloads, dispatchers, strict=True):
+            warm = warm_up(workload, dispatcher, Load(concurrency), min(_WARM_UP, seconds / 10))
             if warm.interrupted:
                 raise KeyboardInterrupt
             speeds.append(len(warm.error) / warm.elapsed)
         meters = []
         if any(workload.cached for workload in workloads):
-            meters = [Meter(workload.model) for workload in workloads]
+            meters = [Meter(workload.caller) for workload in workloads]
             doubts = ["It was interrupted before the response cache's share was known."]
         count = _burst_size(min(speeds), metric, concurrency, duration)
 
@@ -174,7 +175,7 @@ def _interleaved(
             left = max(deadline - time.monotonic(), 1e-9) if duration else None
             load = Load(concurrency, duration=left, requests=count)
             workloads[side].rewind(len(values) * count)
-            records = drive(workloads[side], flights[side], load)
+            records = drive(workloads[side], dispatchers[side], load)
             if records.interrupted:
                 raise KeyboardInterrupt
             bursts[side].append(records)

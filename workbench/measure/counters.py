@@ -2,43 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from ..client.caller import Caller
 from ..errors import WorkbenchError
-from ..model import Model
-from ..transports.statistics import STAGES, read_entry
+from ..tensors.description import Description, Step
+from ..wire.management import STAGES
 
 _READINGS = 4  # in a row, so that a proxy shows the counters of several replicas
 _TIMEOUT = 5
 _LAG = 0.1  # seconds; Triton counts a request just after it answers
 
 
-def _steps(model: Model, config: Mapping[str, Any]) -> Iterator[tuple[str, Mapping[str, Any]]]:
-    """The name and config of each step of an ensemble, at any depth. A config that cannot be read is empty."""
-    for step in config.get("ensemble_scheduling", {}).get("step", ()):
-        name, version = step["model_name"], int(step.get("model_version", -1))
-        inner: Mapping[str, Any] = {}
-        with contextlib.suppress(WorkbenchError):
-            answer = model.transport.ask(
-                "ModelConfig", _TIMEOUT, name=name, version=str(version) if version > 0 else ""
-            )
-            inner = answer.get("config", {})
-        yield name, inner
-        yield from _steps(model, inner)
+def _steps(caller: Caller) -> list[tuple[Step, Description]]:
+    management = caller.endpoint.management
+    return list(management.all_steps(caller.description, _TIMEOUT)) if management else []
 
 
-def has_cache(model: Model) -> bool:
+def has_cache(caller: Caller) -> bool:
     """Whether the config of a served model, or of one of its steps, turns the response cache on."""
-    if not model.transport.remote:
+    if not caller.endpoint.remote:
         return False
-    own = model.signature.config
-    configs = [own, *(config for _, config in _steps(model, own))]
-    return any(config.get("response_cache", {}).get("enable") for config in configs)
+    return caller.description.cached or any(description.cached for _, description in _steps(caller))
 
 
 class Figures(NamedTuple):
@@ -49,41 +37,43 @@ class Figures(NamedTuple):
 class Meter:
     """Reads the counters of a model and its steps when it is made, and again in `figures`."""
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._steps = [name for name, _ in _steps(model, model.signature.config)]
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self._steps = [step.model for step, _ in _steps(caller)]
         self._readings: list[Counter[str]] = []  # of the model itself, oldest first
         self._before = self._snapshot()
 
-    def _read(self, name: str, version: str = "") -> Counter[str]:
-        answer = self._model.transport.ask("ModelStatistics", _TIMEOUT, name=name, version=version)
-        return sum((Counter(read_entry(entry)) for entry in answer.get("model_stats", ())), Counter())
-
     def _snapshot(self) -> dict[str, Counter[str]]:
         """The counters by model name, or nothing where there are none to be had."""
-        model = self._model
+        endpoint, management = self._caller.endpoint, self._caller.endpoint.management
+        if management is None:
+            return {}
+
+        def read(name: str, version: str = "") -> Counter[str]:
+            return sum((each.counts for each in management.statistics(name, version, _TIMEOUT)), Counter())
+
         try:
-            self._readings += [self._read(model.name, str(model.version or "")) for _ in range(_READINGS)]
-            return {model.name: self._readings[-1]} | {name: self._read(name) for name in self._steps}
+            self._readings += [read(endpoint.name, endpoint.version) for _ in range(_READINGS)]
+            return {endpoint.name: self._readings[-1]} | {name: read(name) for name in self._steps}
         except WorkbenchError:
             return {}
 
     def figures(self, sent: int, answered: int) -> Figures:
         """Mean times, the batch size and the cache's share, for a run that `sent` requests and had some `answered`."""
-        name, before = self._model.name, self._before
+        name, before = self._caller.name, self._before
         after = self._snapshot() if before else {}
         if after and after[name]["requests"] - before[name]["requests"] < answered:
             time.sleep(_LAG)
             after = self._snapshot()
         if not after:
-            return Figures({}, "the server gave no statistics" if self._model.transport.remote else "")
+            return Figures({}, "the server gave no statistics" if self._caller.endpoint.remote else "")
         pairs = [*itertools.pairwise(self._readings), *((before[step], after[step]) for step in after)]
         if any(earlier - later for earlier, later in pairs):
             return Figures({}, "the counters went down, so several replicas answer here, or the model was reloaded")
         gained = {step: after[step] - before[step] for step in after}
         counted = gained[name]["requests"]
         # A decoupled model's request is counted when `execute` returns, which may be long after its last reply.
-        if counted < 0.9 * answered - 1 and not self._model.signature.decoupled:
+        if counted < 0.9 * answered - 1 and not self._caller.signature.decoupled:
             return Figures(
                 {}, f"the server counted {counted:,} of {answered:,} answers, so several replicas may answer here"
             )
@@ -99,7 +89,7 @@ class Meter:
     def _others(self, gained: dict[str, Counter[str]], sent: int) -> int:
         """How many of the counted requests were not ours."""
         # A decoupled step calls the next one any number of times.
-        names = [self._model.name] if self._model.signature.decoupled else list(gained)
+        names = [self._caller.name] if self._caller.signature.decoupled else list(gained)
         others = max(
             gained[name]["requests"] + gained[name]["failed"] - sent * max(self._steps.count(name), 1) for name in names
         )

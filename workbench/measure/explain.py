@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..display import number
-
-if TYPE_CHECKING:
-    from .run import Run
+from .._helpers.display import number
+from .measurements import Measurements
 
 
-def sentences(run: Run) -> Iterator[str]:
+def sentences(run: Measurements) -> Iterator[str]:
     yield from cache(run)
     yield from _doubts(run)
     if len(run.latencies):
@@ -31,7 +28,7 @@ def _known(values: np.ndarray) -> np.ndarray:
     return values[~np.isnan(values)]
 
 
-def cache(run: Run) -> Iterator[str]:
+def cache(run: Measurements) -> Iterator[str]:
     """What Triton's response cache had to do with a run."""
     for name, rate in run.cache_hit_rates.items():
         yield f"The response cache answered {number(100 * rate)}% of the requests to {name}."
@@ -44,7 +41,7 @@ def cache(run: Run) -> Iterator[str]:
         )
 
 
-def _doubts(run: Run) -> Iterator[str]:
+def _doubts(run: Measurements) -> Iterator[str]:
     if run.interrupted:
         yield "The run was interrupted; these are the requests that had ended."
     if run.lost_workers:
@@ -81,7 +78,7 @@ def _doubts(run: Run) -> Iterator[str]:
         yield f"There are no server figures: {run.facts['server_missing']}."
 
 
-def _where_time_goes(run: Run) -> Iterator[str]:
+def _where_time_goes(run: Measurements) -> Iterator[str]:
     """Triton's means can be set against ours only if they cover the same requests, from start to end."""
     server = run.server
     if not server or run.cached or server.get("other_requests"):
@@ -110,7 +107,7 @@ def _where_time_goes(run: Run) -> Iterator[str]:
         yield f"The slowest step is {slowest}, at {number(steps[slowest]['compute_ms'])} ms."
 
 
-def _batching(run: Run) -> Iterator[str]:
+def _batching(run: Measurements) -> Iterator[str]:
     settings, achieved = run.settings, run.server.get("batch_size")
     if run.cached or run.streams:
         return

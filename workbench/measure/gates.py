@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..display import number
+from .._helpers.display import number
 from ..errors import positive
 from . import explain
 from .comparison import Comparison, compare
-from .run import Run, percent_of
+from .measurements import percent_of
+from .run import Run
 from .sweeps import Sweep
 
 

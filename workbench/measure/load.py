@@ -12,9 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from ..client.model import Model, caller_of
 from ..errors import ConnectionLost, InputError, WorkbenchError
-from ..model import Model
-from ..transports.base import Flight
+from ..wire.seam import Dispatcher, Event
 from .workload import Workload
 
 Columns = dict[str, np.ndarray]
@@ -25,8 +25,7 @@ _MOST_CONNECTIONS, _MOST_THREADS = 2**16, 2**12
 
 def check_concurrency(model: Model, concurrency: int) -> None:
     """Refuse more requests in flight than a machine has ports or threads for."""
-    threads = model.signature.decoupled or not model.transport.remote
-    most = _MOST_THREADS if threads else _MOST_CONNECTIONS
+    most = _MOST_CONNECTIONS if caller_of(model).endpoint.remote else _MOST_THREADS
     if concurrency > most:
         raise InputError(f"concurrency={concurrency} is more than one process can keep in flight. Use at most {most}.")
 
@@ -53,6 +52,17 @@ class Load:
     seed: int = 0
 
 
+class _Sent:
+    """A request in flight. Times are seconds from the start of the run."""
+
+    __slots__ = ("due", "error", "first", "last", "replies", "sent")
+
+    def __init__(self, due: float, sent: float) -> None:
+        self.due, self.sent = due, sent
+        self.replies, self.first, self.last = 0, math.nan, math.nan
+        self.error: WorkbenchError | None = None
+
+
 class Records:
     """One entry for each request that has ended, in flat arrays: 17 bytes a request."""
 
@@ -77,6 +87,17 @@ class Records:
             self.messages[error.kind] = str(error)[:300]
         return self.kinds.index(error.kind)
 
+    def add(self, request: _Sent, ended: float, error: WorkbenchError | None, streams: bool) -> None:
+        if streams:
+            count = 0 if error else request.replies
+            self.first.append((request.first - request.due) * 1e3 if count else math.nan)
+            self.between.append((request.last - request.first) * 1e3 / (count - 1) if count > 1 else math.nan)
+            self.replies.append(count)
+        self.start.append(request.due)
+        self.latency.append((ended - request.due) * 1e3)
+        self.service.append((ended - request.sent) * 1e3)
+        self.error.append(self.code(error) if error else 0)
+
     def columns(self) -> Columns:
         named: dict[str, Any] = {
             "start_s": self.start,
@@ -90,7 +111,9 @@ class Records:
         return {name: np.array(values)[:count] for name, values in named.items()}
 
 
-def drive(workload: Workload, flight: Flight, load: Load, enough: Callable[[Records], bool] | None = None) -> Records:
+def drive(
+    workload: Workload, dispatcher: Dispatcher[object], load: Load, enough: Callable[[Records], bool] | None = None
+) -> Records:
     """Run the load to its end, or until `enough`, which is asked ten times a second, says so.
 
     An interrupt ends it at once, with the requests that were done.
@@ -99,13 +122,13 @@ def drive(workload: Workload, flight: Flight, load: Load, enough: Callable[[Reco
     schedule = pace(load.rate, load.poisson, load.phase, load.seed) if load.rate else None
     due = next(schedule) if schedule else 0.0
     horizon, left = load.duration or math.inf, load.requests or math.inf
-    requests, start, room = workload.requests, flight.start, load.concurrency
-    landed: list[Any] = []
+    requests, start, room = workload.requests, dispatcher.start, load.concurrency
+    events: list[Event] = []
     cpu, origin, tick = time.process_time(), clock(), _TICK
     try:
         while True:
             now = clock() - origin
-            while left and flight.pending < room:
+            while left and dispatcher.pending < room:
                 if schedule is None:
                     due = now
                 if due >= horizon:
@@ -113,56 +136,49 @@ def drive(workload: Workload, flight: Flight, load: Load, enough: Callable[[Reco
                 elif due <= now:
                     prepared = next(requests)
                     now = clock() - origin
-                    start(prepared, (due if schedule else now, now))
+                    start(prepared, _Sent(due if schedule else now, now))
                     left -= 1
                     due = next(schedule) if schedule else due
                 else:
                     break
-            _record(records, workload, landed, origin)  # after sending, so that the server never waits for this
+            _record(records, workload, events, origin)  # after sending, so that the server never waits for this
             if now >= tick:
                 records.elapsed, tick = now, now + _TICK
                 if enough and enough(records):
                     horizon = min(horizon, now)
                 if left and schedule and due < now - _TICK:
-                    records.capped |= flight.pending >= room
+                    records.capped |= dispatcher.pending >= room
                     if now > 3 * horizon + 1:  # a backlog this long is not worth waiting for
                         records.unsent, left = math.ceil(min(max(horizon - due, 0) * (load.rate or 0), left)), 0
-            if not flight.pending and (not left or (schedule and due >= horizon)):
+            if not dispatcher.pending and (not left or (schedule and due >= horizon)):
                 break
-            waits = schedule and left and flight.pending < room
-            landed = flight.wait(min(due - (clock() - origin), _TICK) if waits else _TICK)
+            waits = schedule and left and dispatcher.pending < room
+            events = dispatcher.wait(min(due - (clock() - origin), _TICK) if waits else _TICK)
     except KeyboardInterrupt:
         records.interrupted = True
     records.elapsed, records.cpu = clock() - origin, time.process_time() - cpu
-    records.rows = workload.note_sent(len(records.error) + flight.pending)
+    records.rows = workload.note_sent(len(records.error) + dispatcher.pending)
     return records
 
 
-def _record(records: Records, workload: Workload, landed: list[Any], origin: float) -> None:
+def _record(records: Records, workload: Workload, events: list[Event], origin: float) -> None:
     lost = 0
-    for (due, sent), end, raw in landed:
-        code = 0
+    for request, at, reply, error, last in events:
+        at -= origin
         try:
-            if isinstance(raw, WorkbenchError):
-                code, lost = records.code(raw), lost + isinstance(raw, ConnectionLost)
-            elif not workload.streams:
-                workload.check(raw)
-        except WorkbenchError as error:
-            code = records.code(error)
-        if workload.streams:
-            first, last, count = (math.nan, math.nan, 0) if code else raw
-            records.first.append((first - origin - due) * 1e3)
-            records.between.append((last - first) * 1e3 / (count - 1) if count > 1 else math.nan)
-            records.replies.append(count)
-        records.start.append(due)
-        records.latency.append((end - origin - due) * 1e3)
-        records.service.append((end - origin - sent) * 1e3)
-        records.error.append(code)
-    if lost and lost == len(landed):
+            if reply is not None and workload.check(reply):
+                request.first = request.first if request.replies else at
+                request.replies, request.last = request.replies + 1, at
+        except WorkbenchError as fault:
+            request.error = request.error or fault
+        if last:
+            records.add(request, at, request.error or error, workload.streams)
+            lost += isinstance(error, ConnectionLost)
+    if lost and lost == len(events):
         time.sleep(0.001)  # no spinning against a server that is down
 
 
-def warm_up(workload: Workload, flight: Flight, load: Load, seconds: float) -> Records:
+def warm_up(workload: Workload, dispatcher: Dispatcher[object], load: Load, seconds: float) -> Records:
     """Open the connections and wake the model, for about `seconds`.
 
     Every request in flight has to be waited for. So a small first round shows the model's pace, and the rest keeps
@@ -172,8 +188,8 @@ def warm_up(workload: Workload, flight: Flight, load: Load, seconds: float) -> R
         return Records()
     most = min(load.concurrency, 4) if load.rate else load.concurrency
     few = min(most, _FIRST_ROUND)
-    first = drive(workload, flight, Load(few, requests=few))
+    first = drive(workload, dispatcher, Load(few, requests=few))
     if first.interrupted or first.elapsed > 5 * seconds:
         return first
     width = min(max(int(2 * seconds * few / first.elapsed), few), most)
-    return drive(workload, flight, Load(width, duration=seconds))
+    return drive(workload, dispatcher, Load(width, duration=seconds))

@@ -11,9 +11,9 @@ import numpy as np
 
 from .. import tensors
 from ..errors import InputError, unknown
-from ..shapes import Shape
-from ..signature import Signature
-from ..specs import TensorSpec
+from ..tensors.shapes import Shape
+from ..tensors.signature import Signature
+from ..tensors.specs import TensorSpec
 
 _TOKENS = 128
 _WORDS_IN_A_TEXT, _MOST_TEXTS = 6, 4096

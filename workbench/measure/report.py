@@ -6,8 +6,9 @@ import base64
 import html
 import io
 
-from .. import display, plot
-from ..display import Table
+from .. import plot
+from .._helpers import display
+from .._helpers.display import Table
 from .gates import Verdict
 from .run import Run
 from .sweeps import Sweep

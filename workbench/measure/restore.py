@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import pickle
-import re
 import signal
 import subprocess
 import sys
@@ -14,10 +13,10 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
+from ..client.management import uploads
+from ..client.management.manager import Manager
 from ..config.model_config import Config
-from ..errors import ConnectError, DeadlineError, ModelError, SetupError, WorkbenchError
-from ..management import uploads
-from ..management.manager import Manager
+from ..errors import ConnectError, DeadlineError, LoadFailed, ModelError, SetupError, WorkbenchError
 
 SETTLE_SECONDS = 0.5  # for a load that was sent but not answered to begin, so that the restore queues up behind it
 _RETRY_SECONDS = 30  # how long the watchdog tries to reach the server
@@ -36,7 +35,7 @@ class Original:
 
 def _server_ready(manager: Manager) -> bool:
     try:
-        return bool(manager.transport.ask("ServerReady").get("ready"))
+        return manager.management.ready()
     except ConnectError:  # health calls can be restricted
         return False
 
@@ -48,14 +47,11 @@ def versions_after_reload(manager: Manager, name: str, config: Config) -> tuple[
     that it tried, and the live ones go on serving.
     """
     doomed = config.replace(backend="workbench_version_check", platform=None, runtime=None)
-    versions = set()
     try:
         manager.send_load(name, uploads.config_parameter(doomed, name))
-    except ModelError as error:
-        versions = {int(number) for number in re.findall(r"version (\d+) is at UNAVAILABLE", str(error))}
-        if not versions:
-            raise
-    return tuple(sorted(versions))
+    except LoadFailed as error:
+        return error.versions
+    return ()
 
 
 def restore(manager: Manager, original: Original) -> bool:
@@ -106,7 +102,7 @@ class Watchdog:
         limit.start()
         try:
             with contextlib.suppress(BrokenPipeError):
-                pickle.dump((manager.transport, original), self._process.stdin)
+                pickle.dump((manager, original), self._process.stdin)
                 self._process.stdin.flush()
             if b"watching\n" not in self._process.stdout:
                 raise SetupError(f"{sys.executable} did not start the process that would restore it after a crash.")
@@ -130,7 +126,7 @@ def watch(owner: int) -> None:
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):  # what ends a whole job reaches the owner too, and then there is work
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
-    transport, original = pickle.load(sys.stdin.buffer)
+    manager, original = pickle.load(sys.stdin.buffer)
     os.write(sys.stdout.fileno(), b"watching\n")
 
     # Our input ends when the owner dies, unless its forks hold the pipe too; so look at the parent as well.
@@ -143,8 +139,8 @@ def watch(owner: int) -> None:
     while True:
         time.sleep(SETTLE_SECONDS)
         try:
-            restore(Manager(transport, None), original)
+            restore(manager, original)
             return
         except WorkbenchError as error:
             if not isinstance(error, ConnectError | DeadlineError) or time.monotonic() > deadline:
-                sys.exit(f"workbench: model {original.name!r} on {transport.url} was not restored: {error}")
+                sys.exit(f"workbench: model {original.name!r} on {manager.url} was not restored: {error}")

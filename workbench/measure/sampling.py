@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import tensors
+from ..client.rows import Batch, Rows
 from ..errors import InputError
-from ..rows import Batch, Rows
 
 _MOST_REQUESTS, _MOST_BYTES, _MOST_ROWS = 2048, 2**25, 2**18
 _STRATA = 16  # each run of this many rows has one from each sixteenth of the data

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from .. import files
+from .._helpers import files
+from .._helpers.files import StrPath
 from ..errors import FormatError
-from ..files import StrPath
 from .load import Columns
 
 FORMAT = 1

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import files
-from ..display import Shown, Table, number
+from .._helpers import files
+from .._helpers.display import Shown, Table, number
+from .._helpers.files import StrPath
+from ..client.model import Model, caller_of
 from ..errors import InputError, WorkbenchError, check_options, positive
-from ..files import StrPath
-from ..model import Model
-from .benchmark import BENCH_OPTIONS, bench, check_model
+from .benchmark import BENCH_OPTIONS, bench
 from .load import check_concurrency
 from .run import Run
 from .sampling import check_request
@@ -163,7 +163,7 @@ def sweep(model: Model, data: Any = None, **options: Any) -> Sweep:
         **options: Those of `bench`, with a list for one of `concurrency` (default 1, 2, 4, 8, 16 and 32), `rate`
             (requests a second) and `batch_size` (rows).
     """
-    check_model(model)
+    caller_of(model)
     try:
         check_options(options, BENCH_OPTIONS)
         over, levels = _levels(model, options)
@@ -196,7 +196,7 @@ def _levels(model: Model, options: dict[str, Any]) -> tuple[str, list[Any]]:
     if over == "concurrency":
         check_concurrency(model, max(levels))
     elif over == "batch_size":
-        limit = model.signature.max_batch_size
+        limit = caller_of(model).signature.max_batch_size
         if max(levels) > max(limit, 1):
             raise InputError(f"batch_size={max(levels)} is more than the max_batch_size of {limit}.")
         check_request(max(levels), row_bytes=0)

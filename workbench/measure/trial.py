@@ -11,14 +11,15 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..client import Client, connect
+from ..client.local_servers import LocalServer
+from ..client.management import uploads
+from ..client.management.manager import Manager
+from ..client.model import Model, caller_of, manager_of
 from ..config.model_config import Config
 from ..errors import FileError, InputError, ModelError, WorkbenchError, WorkbenchWarning
-from ..management import uploads
-from ..management.manager import Manager
-from ..management.uploads import Parameters
-from ..model import Model
-from ..server.process import Server
+from ..wire.address import Address
+from ..wire.management import LoadParameters
+from ..wire.triton import Triton
 from . import restore
 from .restore import Original, Watchdog
 
@@ -106,21 +107,21 @@ class Subject:
 class PrivateCopy(Subject):
     """One version's files, uploaded under another name."""
 
-    def __init__(self, manager: Manager, model: Model, config: Config, version: int, files: Parameters) -> None:
+    def __init__(self, manager: Manager, model: Model, config: Config, version: int, files: LoadParameters) -> None:
         super().__init__(manager, Original(f"{model.name}-tuning-{secrets.token_hex(3)}"))
-        self._transport, self._first, self._version, self._files = model.transport, config, version, files
+        self._first, self._version, self._files = config, version, files
 
     def _begin(self) -> None:
         self.use(self._first)
-        self.model = Model(self._transport, self._original.name)
+        self.model = Model(self._manager.service.endpoint(self._original.name), self._manager)
 
     def _load(self, config: Config) -> None:
         name = self._original.name
         parameters = self._files | uploads.config_parameter(config.replace(versions=[self._version]), name)
         server = self._manager.server
         if server and sum(map(len, self._files.values())) > _HTTP_BYTES:
-            with connect(server.grpc_url) as client:
-                Manager(client.transport, server).send_load(name, parameters)
+            with contextlib.closing(Triton(Address.parse(server.grpc_url))) as over_grpc:
+                Manager(over_grpc).send_load(name, parameters)
         else:
             self._manager.send_load(name, parameters)
 
@@ -165,16 +166,17 @@ class LiveModel:
     """A served model that can be tuned. Making one changes nothing."""
 
     def __init__(self, model: Model) -> None:
-        if not hasattr(model.transport, "uploads"):
+        manager = manager_of(model)
+        if manager is None or manager.service.management is None:
             raise InputError("tuning changes Triton's settings, so it needs a model on a Triton server. Try wb.serve.")
         self._model = model
-        self._manager = Manager(model.transport, Client(model.transport).server)
+        self._manager = manager
         self._manager.require_one_server()
         self.config = model.config
         if self.config.platform == "ensemble":
             steps = [step.model_name for step in self.config.ensemble_scheduling.step]
             raise InputError(f"an ensemble has no batcher or instances of its own. Tune one of its steps: {steps}.")
-        if model.signature.stateful:
+        if caller_of(model).signature.stateful:
             raise InputError("it is stateful, and tuning measures single requests, not whole sequences.")
         self._manager.require_known_fields(model.name)
         self._versions = tuple(sorted(int(version) for version in model.metadata()["versions"]))
@@ -231,7 +233,7 @@ class LiveModel:
         return InPlace(manager, self._model, self.config, self._versions)
 
 
-def _loaded_at(server: Server, name: str) -> float | None:
+def _loaded_at(server: LocalServer, name: str) -> float | None:
     """When the server last loaded a model, in seconds since the epoch. Its log is in UTC, and gives no year."""
     line = rf"^I(\d{{4}} [\d:.]+) .*successfully loaded '{re.escape(name)}'"
     stamps = re.findall(line, server.log, re.MULTILINE)
@@ -242,7 +244,7 @@ def _loaded_at(server: Server, name: str) -> float | None:
     return datetime.datetime.strptime(f"{year} {stamps[-1]} +0000", "%Y %m%d %H:%M:%S.%f %z").timestamp()
 
 
-def _require_unchanged(server: Server, config: Config, version: int) -> None:
+def _require_unchanged(server: LocalServer, config: Config, version: int) -> None:
     """Refuse if the files on disk are not the ones that are live. Its config and labels do not count."""
     folder: Path = server.repository / config.name
     if not (folder / str(version)).is_dir():

@@ -6,8 +6,8 @@ import math
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from .._helpers.display import Shown, Table, number
 from ..config.model_config import Config
-from ..display import Shown, Table, number
 from .comparison import Comparison
 from .run import Run
 

@@ -9,10 +9,11 @@ import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from .._helpers.display import Progress, number
+from ..client.model import Model
 from ..config.model_config import Config
-from ..display import Progress, number
 from ..errors import InputError, ModelError, WorkbenchError, WorkbenchWarning, check_options, positive
-from ..model import Model
+from ..wire.seam import Dispatcher
 from .benchmark import make_run
 from .comparison import of_runs
 from .load import Load, Records, drive, warm_up
@@ -47,14 +48,17 @@ class _Search:
             sizes[:] = [size for size in sizes if size <= setting.max_batch_size]
         return config
 
-    def _measure(self, flight: Any, concurrency: int, seconds: float) -> Run:
+    def _measure(self, dispatcher: Dispatcher[object], concurrency: int, seconds: float) -> Run:
         def enough(records: Records) -> bool:
             return records.elapsed >= seconds and len(records.error) >= 3 * concurrency
 
         load = Load(concurrency)
-        records = warm_up(self.workload, flight, load, 0.05)
+        records = warm_up(self.workload, dispatcher, load, 0.05)
         run = make_run(
-            self.workload, load, [records if records.interrupted else drive(self.workload, flight, load, enough)], {}
+            self.workload,
+            load,
+            [records if records.interrupted else drive(self.workload, dispatcher, load, enough)],
+            {},
         )
         if run.interrupted:
             raise KeyboardInterrupt
@@ -72,9 +76,9 @@ class _Search:
             joined = setting.max_batch_size // self.workload.size if setting.queue_delay_ms is not None else 1
             most = min(self.most, 4 * max(joined, 1) * setting.instances)
             concurrency = min(concurrency, most)
-            with contextlib.closing(self.workload.flight()) as flight:
+            with contextlib.closing(self.workload.dispatcher()) as dispatcher:
                 while len(tried) < (4 if stage in ("start", "search") else 3):
-                    run = self._measure(flight, concurrency, seconds)
+                    run = self._measure(dispatcher, concurrency, seconds)
                     within = not run.errors and run.percentile(99) <= limit
                     tried[concurrency] = Trial(
                         stage, setting, run, within, next(iter(run.facts["messages"].values()), "")

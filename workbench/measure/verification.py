@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .. import sender
-from ..display import Shown, Table
+from .._helpers.display import Shown, Table
+from ..client.model import Model, caller_of
+from ..client.result import Result
+from ..client.rows import Rows
 from ..errors import InputError, ModelError, WorkbenchError, check_options, positive
-from ..model import Model
-from ..result import Result
-from ..rows import Rows
 from .workload import by_name, for_both, positional
 
 if TYPE_CHECKING:
@@ -97,7 +96,7 @@ def verify(
             subject = f"{model.name} in batches and row by row{_require_batches(model, named, sizes, options)}"
         else:
             named, theirs = for_both(model, reference, data, options.get("pad"))
-            subject = " and ".join(f"{side.name} at {side.transport.url}" for side in (model, reference))
+            subject = " and ".join(f"{side.name} at {caller_of(side).endpoint.url}" for side in (model, reference))
     except WorkbenchError as error:
         raise error.about(f"model {model.name!r}") from None
     if reference is None:
@@ -116,11 +115,12 @@ def verify(
 
 def _require_batches(model: Model, data: dict[str, Any], sizes: Sequence[int | None], options: dict[str, Any]) -> str:
     """Refuse a check in which every row would run alone. If only some would, return a remark that says so."""
-    if model.signature.max_batch_size < 2:
+    caller = caller_of(model)
+    if caller.signature.max_batch_size < 2:
         raise InputError("it does not batch, so there are no batch sizes to compare. Give a reference.")
-    model.require_plain()
-    rows = Rows(model.signature, [data], options.get("pad"))
-    largest = max(rows.batch_size(size, model.transport.batch_rows) for size in sizes)
+    caller.require_fitting(caller.plain)
+    rows = Rows(caller.signature, [data], options.get("pad"))
+    largest = max(rows.batch_size(size, caller.endpoint.batch_rows) for size in sizes)
     pair, batched = None, 0
     for batch in rows.batches(largest):
         if len(batch) > 1:
@@ -136,10 +136,10 @@ def _require_batches(model: Model, data: dict[str, Any], sizes: Sequence[int | N
         raise InputError(f"nothing could be batched, so nothing was verified: {reason}.")
 
     # `map` halves a batch that is refused, and would end up comparing lone rows with lone rows.
-    call = model.call(**{name: value for name, value in options.items() if name in _CALL_OPTIONS})
+    call = caller.call(options)
     try:
-        prepared = sender.prepare(model, call, rows, pair)
-        model.decode(model.transport.send(prepared, options.get("timeout") or model.transport.timeout), call, 2)
+        request = caller.prepare_batch(call, rows, pair)
+        caller.decode(caller.send(request, caller.timeout(options.get("timeout"))), call, 2)
     except ModelError as error:
         raise error.about(f"rows {pair.index.tolist()} could not be run as a batch") from None
     return "" if batched == rows.count else f" ({batched} of {rows.count} rows could be batched)"

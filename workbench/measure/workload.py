@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import itertools
 import json
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from .. import sender
+from ..client.model import Model, caller_of
+from ..client.rows import Rows
+from ..client.sequence import sequence_id
 from ..errors import InputError, check_options, positive
-from ..model import Model
-from ..rows import Rows
-from ..sequence import sequence_id
-from ..transports.base import Flight, ThreadFlight
+from ..wire.seam import Dispatcher
 from . import counters
 from .made_up import MadeUp, check_shapes
 from .sampling import Request, Sample, check_request
@@ -36,7 +34,7 @@ def positional(model: Model, data: Any) -> Sequence[Any]:
 
 def by_name(model: Model, data: Any, pad: Any = None) -> dict[str, Any]:
     """The data by input name, in a form that can be read more than once."""
-    return Rows(model.signature, positional(model, data), pad).part(slice(None))
+    return Rows(caller_of(model).signature, positional(model, data), pad).part(slice(None))
 
 
 def for_both(first: Model, second: Model, data: Any, pad: Any = None) -> tuple[dict[str, Any], Any]:
@@ -70,12 +68,13 @@ class Workload:
         check_options(options, OPTIONS)
         positive(timeout=timeout)
         positive(whole=True, batch_size=batch_size)
-        model.refresh()
-        signature = model.signature
+        caller = caller_of(model)
+        caller.refresh()
+        signature = caller.signature
         check_shapes(signature, shapes)
-        self.model, self.timeout, self.call = model, timeout or model.transport.timeout, model.call(**options)
-        self.streams = signature.decoupled
-        self.cached = counters.has_cache(model)
+        self.caller, self.timeout, self.streams = caller, caller.timeout(timeout), signature.decoupled
+        self.call = caller.call(options, self.streams)
+        self.cached = counters.has_cache(caller)
         self.size = int(batch_size or 1)
 
         self._made_up = None
@@ -90,7 +89,7 @@ class Workload:
         self._sample = Sample(rows, self.size)
         # Two workloads of one source and batch size have the same fingerprint if they draw on the same values.
         self.fingerprint = self._made_up.stated_values if self._made_up else self._sample.fingerprint()
-        self._rows_in_reply = self.size if signature.batching else None
+        self._rows_in_reply = self.size if signature.batching and not self.streams else None
         self.shapes = len({tuple(a.shape for a in request.batch.arrays.values()) for request in self._sample.distinct})
         self._prepared = []
         if not signature.stateful and self.repeats:
@@ -100,7 +99,7 @@ class Workload:
 
     def _first_rows(self, made_up: MadeUp, pad: Any) -> dict[str, np.ndarray]:
         check_request(1, made_up.row_bytes)
-        one = Rows(self.model.signature, [made_up.rows(1)], pad)
+        one = Rows(self.caller.signature, [made_up.rows(1)], pad)
         one.batch_size(self.size)
         check_request(self.size, made_up.row_bytes)
         rows_that_fit = min(_MADE_UP_ROWS, _MADE_UP_BYTES // max(made_up.row_bytes, 1))
@@ -140,7 +139,7 @@ class Workload:
     def rewind(self, place: int) -> None:
         """Go on from request number `place`."""
         self._place = place % self.period
-        self.requests: Iterator[Any]
+        self.requests: Iterator[object]
         if self._prepared:
             self.requests = itertools.islice(itertools.cycle(self._prepared), self._place, None)
         elif self._made_up and not self.repeats:
@@ -159,30 +158,20 @@ class Workload:
 
     def _new_requests(self, made_up: MadeUp) -> Iterator[Request]:
         while True:
-            rows = Rows(self.model.signature, [made_up.rows(self.size)], self._sample.rows.pad)
+            rows = Rows(self.caller.signature, [made_up.rows(self.size)], self._sample.rows.pad)
             for batch in rows.batches(self.size, sort=False):
                 yield Request(rows, batch, batch.index)
 
-    def _prepare(self, request: Request) -> Any:
+    def _prepare(self, request: Request) -> object:
         call = self.call
-        if self.model.signature.stateful:  # each request is a whole sequence
-            flags = {"sequence_id": sequence_id(self.model), "sequence_start": True, "sequence_end": True}
-            call = self.model.call(call.outputs, parameters=json.loads(call.parameters) | flags)
-        return sender.prepare(self.model, call, request.source, request.batch)
+        if self.caller.signature.stateful:  # each request is a whole sequence
+            flags = {"sequence_id": sequence_id(self.caller.description), "sequence_start": True, "sequence_end": True}
+            call = call._replace(parameters=json.dumps(json.loads(call.parameters) | flags), repeatable=False)
+        return self.caller.prepare_batch(call, request.source, request.batch)
 
-    def flight(self) -> Flight:
-        return ThreadFlight(self._drain) if self.streams else self.model.transport.flight(self.timeout)
+    def dispatcher(self) -> Dispatcher[object]:
+        return self.caller.endpoint.dispatcher(self.timeout)
 
-    def _drain(self, prepared: Any) -> tuple[float, float, int]:
-        """When a stream's first and last replies came, and how many there were."""
-        first = last = float("nan")
-        count = 0
-        for raw in self.model.transport.stream(prepared, self.timeout):
-            last, count = time.perf_counter(), count + 1
-            first = last if count == 1 else first
-            self.model.decode(raw, self.call, None)
-        return first, last, count
-
-    def check(self, raw: Any) -> None:
-        """Raise if a reply is not a sound answer: a fast wrong one must not count as throughput."""
-        self.model.decode(raw, self.call, self._rows_in_reply)
+    def check(self, raw: object) -> bool:
+        """Raise if a reply is not a sound answer, which must not count as throughput. Says if it has any output."""
+        return bool(self.caller.decode(raw, self.call, self._rows_in_reply).outputs)

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from ..display import Shown
+from .._helpers.display import Shown
+from ..client.model import Model, caller_of
 from ..errors import DeadlineError, FormatError, InputError, SetupError, UnavailableError, WorkbenchError
-from ..model import Model
-from ..shapes import fit_request
-from ..specs import TensorSpec
+from ..tensors.shapes import fit_request
+from ..tensors.specs import TensorSpec
 
 _CODES = {
     InputError: "INVALID_ARGUMENT",
@@ -25,7 +25,7 @@ _CODES = {
 
 def _unflatten(model: Model, spec: TensorSpec, array: np.ndarray) -> np.ndarray:
     """The stock client sends an image file as one flat list, which gets the model's shape back here."""
-    signature = model.signature
+    signature = caller_of(model).signature
     if array.ndim != 1 or fit_request(array.shape, spec.shape, signature.batching) is not None:
         return array
     dims = signature.dims(spec)
@@ -45,7 +45,9 @@ class Bridge(Shown):
     def __init__(self, model: Model, host: str, port: int, workers: int) -> None:
         import grpc
 
-        from ..transports import mindspore as wire
+        from . import endpoint as wire
+
+        caller = caller_of(model)
 
         def predict(request: bytes, context: Any) -> bytes:
             try:
@@ -53,7 +55,7 @@ class Bridge(Shown):
                 if len(arrays) <= len(model.inputs):
                     arrays = [_unflatten(model, *pair) for pair in zip(model.inputs, arrays, strict=False)]
                 left = context.time_remaining()
-                result = model.infer(*arrays, timeout=max(min(left or math.inf, model.transport.timeout), 1e-3))
+                result = model.infer(*arrays, timeout=max(min(left or math.inf, caller.endpoint.timeout), 1e-3))
                 return wire.pack(result[name] for name in model.outputs.names or result)
             except WorkbenchError as error:
                 return context.abort(grpc.StatusCode[_CODES.get(type(error), "INTERNAL")], str(error)[:2000])
@@ -61,7 +63,7 @@ class Bridge(Shown):
         for spec in (*model.inputs, *model.outputs):
             if spec.datatype == "BYTES":
                 raise InputError(f"model {model.name!r}: {spec.name!r} is BYTES, and MSService has no such datatype.")
-        model.require_plain()
+        caller.require_fitting(caller.plain)
         methods = {"Predict": predict, "Test": lambda request, context: b""}
         handlers = {name: grpc.unary_unary_rpc_method_handler(method) for name, method in methods.items()}
         options = [("grpc.max_receive_message_length", -1), ("grpc.so_reuseport", 0)]

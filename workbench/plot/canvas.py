@@ -6,7 +6,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from .. import files
+from .._helpers import files
 from ..errors import InputError
 
 BLUE, ORANGE, GREEN, RED, GREY = "#0072b2", "#e69f00", "#009e73", "#d5381b", "#777777"

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..display import number
+from .._helpers.display import number
 from .canvas import BLUE, GREEN, GREY, ORANGE, PALETTE, RED, axes, plain
 
 

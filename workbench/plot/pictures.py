@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import files, tensors
+from .. import tensors
+from .._helpers import files
 from ..errors import FormatError, InputError
 from .data import as_floats
 

@@ -1,1 +1,1 @@
-"""A real Triton on this machine: its runtime, its process and its backends."""
+"""Add-on: the local Triton."""

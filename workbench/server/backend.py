@@ -5,9 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from .. import backend as kit
-from .. import runtimes
-from ..config import generate, model_rules
+from ..config import generate
+from ..engines import frameworks, from_files, kit, model_rules
 from ..errors import ConfigError, ModelError
 from .state import SequenceStates
 
@@ -33,7 +32,7 @@ class RuntimeModel(kit.Model):
 
         model_rules.refuse_unsupported(config)
         folder = Path(triton_python_backend_utils.get_model_dir())
-        fields, notice = generate.complete(config, cls.backend, cls._file(folder, config))
+        fields, notice = from_files.complete(config, cls.backend, cls._file(folder, config))
         if notice:
             _tell(config["name"], notice)
         holder.set_max_batch_size(fields["max_batch_size"])
@@ -44,17 +43,17 @@ class RuntimeModel(kit.Model):
 
     @classmethod
     def _file(cls, folder: Path, config: dict[str, Any]) -> Path:
-        return runtimes.model_file(folder, cls.backend, config.get("default_model_filename", ""))
+        return frameworks.model_file(folder, cls.backend, config.get("default_model_filename", ""))
 
     def setup(self) -> None:
-        runtime, file = runtimes.runtime(self.backend), self._file(self.folder, self.config)
+        runtime, file = frameworks.runtime(self.backend), self._file(self.folder, self.config)
         for caution in model_rules.require_runnable(self.config, self.backend, file):
             _tell(self.config["name"], caution)
         if self.gpu is not None and not runtime.has_gpu():
             _tell(self.config["name"], f"it runs on the CPU: the installed {self.backend} has no GPU support.")
             self.gpu = None
         instances = sum(group["count"] for group in self.config["instance_group"])
-        threads = int(self.parameters.get("intra_op_thread_count", 0)) or max(runtimes.cores() // instances, 1)
+        threads = int(self.parameters.get("intra_op_thread_count", 0)) or max(frameworks.cores() // instances, 1)
         self.binary = self.input_names
         self._predict = runtime.load(file, self.input_names, list(self.outputs), threads, self.gpu)
         self._states = SequenceStates(self.config) if self.config.get("sequence_batching", {}).get("state") else None

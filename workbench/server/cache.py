@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from .. import files
+from .._helpers import files
 from ..errors import FileError
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .. import files
+from .._helpers import files
 from ..config import layout
 from ..errors import ConfigError, FileError, ModelError, unknown
 
@@ -35,7 +35,7 @@ def require_source(repository: Path, name: str, config: Any = None) -> None:
 
     `config` is a ModelConfig message that is loaded in place of the model's file.
     """
-    from ..config import fields, folder_rules
+    from ..config import fields, serving
 
     pending, seen = [name], set()
     while pending:
@@ -47,11 +47,11 @@ def require_source(repository: Path, name: str, config: Any = None) -> None:
         proto = config if model == name and config is not None else _read(folder)
         if proto is None:
             continue
-        folder_rules.infer_backend(proto, folder)
+        serving.infer_backend(proto, folder)
         pending += [step.model_name for step in proto.ensemble_scheduling.step]
         if fields.backend(proto) != "python":
             continue
-        for version in folder_rules.served_versions(proto, folder):
+        for version in serving.served_versions(proto, folder):
             file = folder / str(version) / (proto.default_model_filename or "model.py")
             if not file.exists():
                 raise ModelError(f"model {name!r} did not load: there is no {file}.")

@@ -19,8 +19,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Never
 
-from .. import forks
-from ..display import Shown, Table
+from .._helpers import forks
+from .._helpers.display import Shown, Table
+from .._helpers.files import StrPath, local_path, os_errors
+from ..client import local_servers
 from ..errors import (
     DeadlineError,
     InputError,
@@ -31,9 +33,8 @@ from ..errors import (
     check_options,
     positive,
 )
-from ..files import StrPath, local_path, os_errors
-from ..transports.address import Address
-from ..transports.http import Http
+from ..wire.address import Address
+from ..wire.triton import Triton
 from . import loadable, runtime
 
 if TYPE_CHECKING:
@@ -51,7 +52,6 @@ class _StartLock:
         self.lock = threading.RLock()
 
 
-_running: list[Server] = []
 _starting = _StartLock()
 _EXITED = "workbench: the server exited"
 
@@ -96,23 +96,23 @@ class Server(Shown):
                 env=os.environ | variables,
                 start_new_session=True,  # out of reach of the notebook's interrupts
             )
-        _running.append(self)
-        with contextlib.closing(Http(Address("http", "127.0.0.1", self.ports[0], timeout=5))) as http:
-            self._await(http, timeout)
-            index = http.ask("RepositoryIndex")["models"]
-        ready = {entry["name"] for entry in index if entry.get("state") == "READY"}
-        failed = {entry["name"] for entry in index if entry.get("state") == "UNAVAILABLE"} | (set(models) - ready)
+        local_servers.started.append(self)
+        with contextlib.closing(Triton(Address("http", "127.0.0.1", self.ports[0], timeout=5))) as triton:
+            self._await(triton, timeout)
+            index = triton.management.repository_index()
+        ready = {entry["name"] for entry in index if entry["state"] == "READY"}
+        failed = {entry["name"] for entry in index if entry["state"] == "UNAVAILABLE"} | (set(models) - ready)
         if failed:
             raise ModelError("\n".join(f"model {name!r} did not load: {self.cause(name)}" for name in sorted(failed)))
         self.models = sorted(ready)
         for notice in dict.fromkeys(re.findall(r"workbench notice: (.*)", self.log)):
             warnings.warn(notice, WorkbenchWarning, stacklevel=3)
 
-    def _await(self, http: Http, timeout: float) -> None:
+    def _await(self, triton: Triton, timeout: float) -> None:
         deadline = time.monotonic() + timeout
         while time.monotonic() < deadline:
             with contextlib.suppress(WorkbenchError):
-                if http.ask("ServerMetadata", timeout=1).get("name") == self._home.name:  # and not another on that port
+                if triton.metadata(timeout=1).get("name") == self._home.name:  # and not another on that port
                     return
             if stuck := re.search(r"Failed to preinitialize Python stub: (.*)", self.log):  # Triton waits for ever
                 raise ModelError(f"a model did not load: {stuck[1]}.")
@@ -177,8 +177,8 @@ class Server(Shown):
         """End the server. In a forked child this does nothing: the server is its parent's."""
         if os.getpid() != self._owner:
             return
-        if self in _running:
-            _running.remove(self)
+        if self in local_servers.started:
+            local_servers.started.remove(self)
         self._last_log = self.log
         if self._guard is not None:
             self._guard.terminate()
@@ -200,10 +200,8 @@ class Server(Shown):
         )
 
 
-def owner(address: Address) -> Server | None:
-    """The server of this process that listens at an address, if any."""
-    local = address.host in ("127.0.0.1", "localhost")
-    return next((server for server in _running if local and address.port in server.ports and server.running), None)
+def _started() -> list[Server]:
+    return [server for server in local_servers.started if isinstance(server, Server)]
 
 
 def _free_ports(wanted: Sequence[int | None]) -> list[int]:
@@ -254,7 +252,7 @@ def serve(
         runtime.check_platform()
     with _starting.lock, os_errors("serve", path):
         chosen, wanted = loadable.choose(path, models), [http_port, grpc_port]
-        for earlier in [server for server in _running if server.repository == path and not server._held]:
+        for earlier in [server for server in _started() if server.repository == path and not server._held]:
             earlier.stop()
             with contextlib.suppress(SetupError):
                 wanted = [port or old for port, old in zip(wanted, _free_ports(earlier.ports), strict=True)]
@@ -269,5 +267,5 @@ def serve(
 
 @atexit.register
 def _stop_all() -> None:
-    for server in _running[:]:
+    for server in _started():
         server.stop()

@@ -15,9 +15,9 @@ import sysconfig
 import venv
 from pathlib import Path
 
-from .. import files
+from .._helpers import files
+from ..engines.frameworks import BACKENDS
 from ..errors import SetupError
-from ..runtimes import BACKENDS
 from . import cache
 
 PACKAGES = ("nvidia-pytriton==0.7.0", "numpy==1.26.4")

@@ -6,8 +6,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
+from ..engines.frameworks import Arrays
 from ..errors import ModelError
-from ..runtimes import Arrays
 
 
 class SequenceStates:

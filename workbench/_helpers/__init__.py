@@ -1,0 +1,1 @@
+"""Private helpers for files, display, forks and add-ons."""

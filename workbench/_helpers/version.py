@@ -1,0 +1,3 @@
+"""The version of the workbench."""
+
+VERSION = "0.1.0"

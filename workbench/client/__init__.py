@@ -1,0 +1,1 @@
+"""Core: `Client`, `Model`, `Result` and `map`."""

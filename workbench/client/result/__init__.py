@@ -1,0 +1,148 @@
+"""`Result`: a model's outputs, by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ... import tensors
+from ..._helpers import display
+from ..._helpers.display import Shown, Table, number, preview
+from ..._helpers.files import StrPath
+from ...errors import FormatError, InputError, unknown
+from . import saving
+from .saving import is_ragged
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Result(Shown, Mapping[str, np.ndarray]):
+    """A mapping of output names to writable arrays. BYTES outputs hold `bytes`; `text` decodes them."""
+
+    # Set on the partial result of a `map` only: `result[name][k]` belongs to row `rows[k]` of the data.
+    rows: np.ndarray | None = None
+
+    def __init__(
+        self,
+        outputs: dict[str, np.ndarray],
+        model: str,
+        latency_ms: float,
+        request_id: str = "",
+        version: str = "",
+        parameters: Mapping[str, Any] | None = None,
+        *,
+        datatypes: Mapping[str, str] | None = None,
+    ) -> None:
+        self._outputs, self.model, self.latency_ms = outputs, model, latency_ms
+        self._datatypes = datatypes or {}  # Triton's, by output name: float32 holds both FP32 and BF16
+        self.request_id, self.version, self.parameters = request_id, version, dict(parameters or ())
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        try:
+            return self._outputs[name]
+        except KeyError:
+            raise unknown("output", name, self._outputs).about(f"model {self.model!r}") from None
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._outputs)
+
+    def __len__(self) -> int:
+        return len(self._outputs)
+
+    def _ipython_key_completions_(self) -> list[str]:
+        return list(self)
+
+    def _one(self, name: str | None) -> str:
+        if name is None and len(self) != 1:
+            raise InputError(f"model {self.model!r}: name one of the outputs {list(self)}.")
+        return next(iter(self)) if name is None else name
+
+    def text(self, name: str | None = None) -> np.ndarray:
+        """A BYTES output as an object array of `str`."""
+        name = self._one(name)
+
+        def decoded(array: np.ndarray) -> np.ndarray:
+            if array.dtype != object:
+                raise InputError(f"model {self.model!r}: output {name!r} holds {array.dtype} numbers, not text.")
+            items = [item.decode() if isinstance(item, bytes) else decoded(item) for item in array.flat]
+            return tensors.objects(items).reshape(array.shape)
+
+        try:
+            return decoded(self[name])
+        except UnicodeDecodeError as error:
+            raise FormatError(
+                f"model {self.model!r}: output {name!r} holds {error.object[:40]!r}, which is not UTF-8. "
+                f"result[{name!r}] has the bytes."
+            ) from None
+
+    def astype(self, name: str, datatype: Any) -> np.ndarray:
+        """An output in another numeric type. Floats may round; any other change of a value is an error."""
+        array, datatype = self[name], tensors.datatype_of(datatype)
+        try:
+            if is_ragged(array):
+                return tensors.objects([tensors.convert(row, datatype) for row in array])
+            return tensors.convert(array, datatype)
+        except InputError as error:
+            raise error.about(f"model {self.model!r}: output {name!r}") from None
+
+    def labels(self, name: str | None = None) -> pd.DataFrame:
+        """The answer to `infer(..., top_k=)`: for each row and rank, the class's index, label and score.
+
+        Args:
+            name: The output. Default: the only one.
+        """
+        import pandas as pd
+
+        text = np.atleast_1d(self.text(name))
+        records = []
+        try:
+            for (row, rank), entry in np.ndenumerate(text.reshape(-1, text.shape[-1])):
+                score, _, rest = entry.partition(":")
+                index, _, label = rest.partition(":")
+                # Triton splits its label file at line feeds, and keeps the rest of what Windows wrote.
+                label = label.removeprefix("\ufeff").rstrip("\r")
+                records.append((row, rank + 1, int(index), label or None, float(score)))
+        except (ValueError, AttributeError):
+            raise InputError(f"model {self.model!r}: labels() reads the answer to infer(..., top_k=k).") from None
+        return pd.DataFrame(records, columns=["row", "rank", "index", "label", "score"])
+
+    @staticmethod
+    def check_path(path: StrPath) -> Path:
+        """`path` as `save` would use it, or the error for a name that it never takes. Nothing is written."""
+        return saving.check_path(path)
+
+    def save(self, path: StrPath, overwrite: bool = False) -> Path:
+        """Write the outputs in the format that the file's ending names, and return its path.
+
+        A format that cannot hold the result is refused; `.npz` holds any. A partial result's row numbers are saved
+        as "rows".
+
+        Args:
+            path: A `.npz`, `.npy`, `.csv` or `.json` file; or `.bin`, `.raw` or no ending, for raw bytes.
+            overwrite: Whether to replace a file that has other content. Default: False.
+        """
+        path = self.check_path(path)
+        try:
+            saving.save(saving.Content(self._outputs, self.rows, self._datatypes), path, overwrite)
+        except InputError as error:
+            raise error.about(f"model {self.model!r}, saving {path}") from None
+        return path
+
+    def preview(self, values: int = 100) -> str:
+        """The text repr, with this many values of each output."""
+        return display.text(*self._view(values))
+
+    def _view(self, values: int = 6) -> tuple[Any, ...]:
+        def row(name: str, array: np.ndarray) -> tuple[str, ...]:
+            ragged = is_ragged(array)
+            sample = array[0] if ragged else array
+            shape = f"[{len(array)}, rows of several shapes]" if ragged else str(list(array.shape))
+            return name, tensors.datatype_of(sample.dtype), shape, preview(sample, values)
+
+        partial = "" if self.rows is None else f", partial: {len(self.rows)} rows"
+        table = Table(["output", "datatype", "shape", "first values"], [row(*item) for item in self.items()])
+        return f"Result of {self.model} in {number(self.latency_ms)} ms{partial}", table

@@ -1,0 +1,1 @@
+"""Add-on: running ONNX, TorchScript, Paddle and Python models on this machine."""

@@ -1,0 +1,113 @@
+"""Model files: one module per framework, each with the same verbs.
+
+- `files(path)`: everything the model needs, by its name in a version folder.
+- `graph(path, example, dynamic_axes)`: its inputs and outputs.
+- `load(path, inputs, outputs, threads, gpu)`: a function that runs one batch.
+- `needs_own_process(path)`: whether made-up data could crash or hang the process that runs it.
+"""
+
+from __future__ import annotations
+
+import importlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..._helpers.files import StrPath, local_path
+from ...errors import ConfigError, FileError, ModelError, WorkbenchError, unknown
+from ...tensors.specs import TensorSpec
+
+Arrays = dict[str, np.ndarray]
+Predictor = Callable[[Arrays], Arrays]
+
+# Triton's backend: our module, Triton's platform, and the file names that it looks for.
+BACKENDS = {
+    "onnxruntime": ("onnx", "onnxruntime_onnx", ("model.onnx",)),
+    "pytorch": ("torch", "pytorch_libtorch", ("model.pt",)),
+    "paddle": ("paddle", "", ("model.json", "model.pdmodel")),
+}
+SUFFIXES = {Path(name).suffix: backend for backend, (*_, names) in BACKENDS.items() for name in names}
+SUFFIXES |= {".pth": "pytorch", ".ts": "pytorch", ".torchscript": "pytorch"}
+
+
+@dataclass
+class Graph:
+    """The tensors of a model file, with whole shapes. A tensor whose rank the file does not state is in `unranked`."""
+
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    unranked: frozenset[str] = frozenset()
+    defaults: frozenset[str] = frozenset()  # inputs that have a value in the file, and so are not in `inputs`
+    counts_other: str = ""  # how the file itself shows that axis 0 does not count the same rows in every tensor
+    words: Sequence[str] = ()  # texts that the model knows, such as the names of categories
+    example: Arrays = field(default_factory=dict)  # the user's batch of input
+
+
+def name_example(example: Any, names: Sequence[str]) -> dict[str, Any]:
+    """The values of `example=`, which is an array, a tuple of them or a dict, by input name in the model's order."""
+    if isinstance(example, Mapping):
+        strange = [name for name in example if name not in names]
+        if strange:
+            raise unknown("input", strange[0], names).about("example=")
+        return {name: example[name] for name in names if name in example}
+    list_of_arrays = isinstance(example, list) and len(example) > 0 and hasattr(example[0], "shape")
+    values = list(example) if isinstance(example, tuple) or list_of_arrays else [example]
+    if len(values) > len(names):
+        raise ConfigError(f"example= has {len(values)} inputs, but the model takes {list(names)}.")
+    return dict(zip(names, values, strict=False))
+
+
+def failure(error: Exception) -> WorkbenchError:
+    """A framework's or a model's own exception as one of ours."""
+    return error if isinstance(error, WorkbenchError) else ModelError(f"{type(error).__name__}: {error}")
+
+
+def last_line(error: Exception) -> str:
+    """The gist of a framework's error, which may begin with a long trace."""
+    lines = str(error).strip().splitlines() or [type(error).__name__]
+    return lines[-1].strip()[-200:].rstrip(".")
+
+
+def runtime(backend: str) -> Any:
+    return importlib.import_module(f"{__name__}.{BACKENDS[backend][0]}")
+
+
+def identify(path: StrPath) -> tuple[str, Path]:
+    """The backend and the main file of a model, given that file, a folder with one, or Paddle's path prefix."""
+    path = local_path(path)
+    if path.is_file() and path.suffix != ".pdiparams":
+        found = [path]
+    else:
+        stem = path.name.removesuffix(".pdiparams")
+        beside = [path.with_name(stem + suffix) for suffix in (".json", ".pdmodel")] if stem else []
+        found = sorted(path.glob("[!.]*")) if path.is_dir() else [file for file in beside if file.is_file()]
+        if not found and not path.exists():
+            raise FileError(f"there is no model file {path}.")
+    found = [file for file in found if file.suffix.lower() in SUFFIXES]
+    if len(found) > 1:  # a JSON file is a Paddle program only beside its weights
+        found = [file for file in found if file.suffix != ".json" or file.with_suffix(".pdiparams").exists()]
+    if len(found) != 1:
+        raise ConfigError(
+            f"{path}: expected one ONNX (.onnx), TorchScript (.pt) or Paddle (.json, .pdmodel) model, "
+            f"found {len(found)}. Name the file or, for another backend, use Config.from_specs."
+        )
+    return SUFFIXES[found[0].suffix.lower()], found[0]
+
+
+def model_file(folder: Path, backend: str, filename: str = "") -> Path:
+    """The file that Triton would open in a version folder."""
+    names = (filename,) if filename else BACKENDS[backend][2]
+    for name in names:
+        if (folder / name).is_dir():
+            return model_file(folder / name, backend)
+        if (folder / name).exists():
+            return folder / name
+    raise FileError(f"{folder} holds no {' or '.join(names)}.")
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,162 @@
+"""ONNX models, run by ONNX Runtime."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Iterator, Sequence
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+from ..._helpers.files import os_errors
+from ...errors import ConfigError, FileError, FormatError
+from ...tensors import datatype_of, objects
+from ...tensors.specs import TensorSpec
+from . import Arrays, Graph, Predictor
+
+# Exporters make up such names for axes that they know nothing about.
+_UNNAMED_AXIS = re.compile(r"|unk__\d+|.*_dim_\d+|.*_dynamic_axes_\d+|\?|None|-1|(p2o\.)?DynamicDimension\.\d+")
+_VOCABULARIES = ("cats_strings", "keys_strings", "pool_strings")
+
+
+def _read(path: Path) -> Any:
+    """The model without its large weights. One `add` or `lint` asks several times, so large files are remembered."""
+    with os_errors("read", path):
+        status = path.stat()
+    read = _outline if status.st_size > 2**23 else _outline.__wrapped__
+    return read(path, status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@lru_cache(maxsize=8)
+def _outline(path: Path, *identity: int) -> Any:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        with os_errors("read", path):
+            model = onnx.load(path, format="protobuf", load_external_data=False)
+        for tensor in model.graph.initializer:
+            if math.prod(tensor.dims) > 1024:  # small ones may hold shapes
+                tensor.ClearField("raw_data")
+        if model.graph.output:
+            return model.FromString(model.SerializeToString())  # only a copy lets go of the weights' memory
+    except DecodeError:
+        pass
+    raise FormatError(f"{path} is not an ONNX model. It may be cut short, or be a Git LFS pointer.")
+
+
+def _weights(message: Any) -> Iterator[Any]:
+    """Every tensor in a model, those in subgraphs, functions and attributes too."""
+    if message.DESCRIPTOR.name == "TensorProto":
+        yield message
+        return
+    for field, value in message.ListFields():
+        if field.message_type and field.message_type.name != "ValueInfoProto":
+            for item in [value] if hasattr(value, "ListFields") else value:
+                yield from _weights(item)
+
+
+def files(path: Path) -> dict[str, Path]:
+    found = {"model.onnx": path}
+    for tensor in _weights(_read(path)):
+        for name in (entry.value for entry in tensor.external_data if entry.key == "location"):
+            if Path(name).is_absolute() or ".." in Path(name).parts or name == "model.onnx":
+                raise ConfigError(f"{path} keeps weights at {name!r}, which cannot move with it. Save it again.")
+            if not (path.parent / name).is_file():
+                raise FileError(f"{path} keeps weights in {name!r}, which is not beside it.")
+            found[name] = path.parent / name
+    return found
+
+
+def graph(path: Path, example: Any = None, dynamic_axes: Any = None) -> Graph:
+    import onnx
+
+    model = _read(path)
+    # ONNX Runtime works out the shapes that a file leaves open, and Triton holds the config to those.
+    outputs = [value.type.tensor_type for value in model.graph.output]
+    axes = [dim for tensor in outputs for dim in tensor.shape.dim[1:]]
+    if any(not t.HasField("shape") for t in outputs) or any(not dim.dim_value for dim in axes):
+        model = onnx.shape_inference.infer_shapes(model)
+    weights = {tensor.name for tensor in model.graph.initializer}
+    first_axes, unranked = set[str](), set[str]()
+
+    def spec(value: Any) -> TensorSpec:
+        if not value.type.HasField("tensor_type"):
+            raise ConfigError(
+                f"{path}: {value.name!r} is a sequence or a map, and Triton serves only tensors. "
+                "Export the model again without it (skl2onnx: zipmap=False)."
+            )
+        tensor = value.type.tensor_type
+        if not tensor.HasField("shape"):
+            unranked.add(value.name)
+        first_axes.update(dim.dim_param for dim in tensor.shape.dim[:1] if not _UNNAMED_AXIS.fullmatch(dim.dim_param))
+        shape = tuple(dim.dim_value if dim.dim_value > 0 else -1 for dim in tensor.shape.dim)
+        return TensorSpec(value.name, datatype_of(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)), shape)
+
+    inputs = [spec(value) for value in model.graph.input if value.name not in weights]
+    outputs = [spec(value) for value in model.graph.output]
+    defaults = weights & {value.name for value in model.graph.input}
+    found = Graph(inputs, outputs, frozenset(unranked), frozenset(defaults))
+    if len(first_axes) > 1:
+        found.counts_other = f"the first axes of its tensors have different names, {sorted(first_axes)}"
+    if any(tensor.datatype == "BYTES" for tensor in inputs):
+        found.words = _words(model)
+    return found
+
+
+def _words(model: Any) -> list[str]:
+    """Some of the texts that each encoder or vectorizer looks for."""
+    attributes = [attribute for node in model.graph.node for attribute in node.attribute]
+    tables = [attribute.strings for attribute in attributes if attribute.name in _VOCABULARIES]
+    return [text.decode(errors="replace") for table in tables for text in table[:50]]
+
+
+def _has_loop(nodes: Any) -> bool:
+    return any(
+        node.op_type == "Loop" or any(_has_loop(attribute.g.node) for attribute in node.attribute) for node in nodes
+    )
+
+
+def needs_own_process(path: Path) -> bool:
+    model = _read(path)
+    return any(_has_loop(body.node) for body in (model.graph, *model.functions))
+
+
+def _onnxruntime() -> Any:
+    # With its telemetry on, a forked child hangs at exit, waiting for a thread of the parent's.
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    return onnxruntime
+
+
+def has_gpu() -> bool:
+    return "CUDAExecutionProvider" in _onnxruntime().get_available_providers()
+
+
+def load(path: Path, inputs: Sequence[str], outputs: Sequence[str], threads: int, gpu: int | None) -> Predictor:
+    onnxruntime = _onnxruntime()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # a failure is raised anyway
+    options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads leave the cores to others
+    providers: list[Any] = ["CPUExecutionProvider"]
+    if gpu is not None:
+        providers.insert(0, ("CUDAExecutionProvider", {"device_id": gpu}))
+    session = onnxruntime.InferenceSession(str(path), options, providers)
+    text = {value.name for value in session.get_inputs() if value.type == "tensor(string)"}
+    declared = graph(path)  # a session does not tell a scalar from a tensor with no stated rank
+    scalars = {spec.name for spec in declared.inputs if not spec.shape} - declared.unranked
+    names = list(outputs)
+
+    def predict(arrays: Arrays) -> Arrays:
+        if text or scalars:
+            arrays = {name: array.reshape(()) if name in scalars else array for name, array in arrays.items()}
+            for name in text & arrays.keys():  # ONNX Runtime would turn b"a" into the text "b'a'"
+                arrays[name] = objects([item.decode() for item in arrays[name].flat]).reshape(arrays[name].shape)
+        results = session.run(names, arrays)
+        return {name: array if array.ndim else array.reshape(1) for name, array in zip(names, results, strict=True)}
+
+    return predict

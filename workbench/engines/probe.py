@@ -1,0 +1,229 @@
+"""The batching probe: runs a model file to find out whether requests may be joined along axis 0."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import math
+import pickle
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from ..errors import DeadlineError
+from ..tensors import DTYPES
+from ..tensors.shapes import Shape
+from . import samples
+from .frameworks import Arrays, Graph, Predictor, cores, last_line, runtime
+from .independence import Experiment, NotRepeatable, RowsMix, RunFailed, count_rows, take
+from .worker import Worker, WorkerDied
+
+_SMALL_FILE_BYTES = 2**23
+_SMALL_ROW_ELEMENTS = 2**12
+_LARGE_FILE_BYTES = 2**28  # above this the model runs in a child, which takes the blow if memory runs out
+_RUN_SECONDS = 60
+
+Recipe = dict[str, samples.Values]  # how to make the values of each input
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What the probe saw. With neither flag set, it could not tell. `reason` is a clause about the model."""
+
+    independent: bool = False
+    mixes: bool = False
+    reason: str = ""
+
+
+@dataclass
+class _Trial:
+    """Two batches of the same shapes."""
+
+    first: Arrays
+    second: Arrays
+    extreme: bool = False  # whether the values are far from what models usually get
+    covers_inputs: bool = True  # whether every input varies, which in an example it need not
+
+
+_verdicts: dict[str, Verdict] = {}
+
+
+def examine(backend: str, file: Path, graph: Graph) -> Verdict:
+    """Whether the model answers each row as it would alone. The verdict is remembered while the files stay the same."""
+    try:
+        files = list(runtime(backend).files(file).values())
+        facts = [repr(graph.inputs), [spec.name for spec in graph.outputs], graph.example, *map(_identity, files)]
+        key = hashlib.sha256(pickle.dumps(facts)).hexdigest()
+        if key not in _verdicts:
+            size = sum(path.stat().st_size for path in files)
+            with _predictor(backend, file, graph, size) as predict, np.errstate(all="ignore"):
+                _verdicts[key] = _Probe(predict, graph, size).verdict()
+    except Exception as error:  # not remembered: a missing package, file or memory may be there next time
+        return Verdict(reason=f"it could not be run here ({last_line(error)})")
+    return _verdicts[key]
+
+
+def _identity(path: Path) -> object:
+    status = path.stat()
+    if status.st_size <= _SMALL_FILE_BYTES:  # such a file can be written twice within one tick of its clock
+        return path.read_bytes()
+    return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
+
+
+@contextlib.contextmanager
+def _predictor(backend: str, file: Path, graph: Graph, size: int) -> Iterator[Predictor]:
+    names = [spec.name for spec in graph.inputs], [spec.name for spec in graph.outputs]
+    with contextlib.ExitStack() as stack:
+        run: Predictor
+        if size > _LARGE_FILE_BYTES or runtime(backend).needs_own_process(file):
+            worker = stack.enter_context(contextlib.closing(Worker(backend, file, *names, cores())))
+            run = partial(worker.run, timeout=_RUN_SECONDS)
+        else:
+            run = runtime(backend).load(file, *names, cores() if size > _SMALL_FILE_BYTES else 1, None)
+
+        def predict(arrays: Arrays) -> Arrays:
+            try:
+                return run(arrays)
+            except (WorkerDied, DeadlineError):
+                raise
+            except Exception as error:
+                raise RunFailed(last_line(error)) from None
+
+        yield predict
+
+
+class _Probe:
+    """Finds data that a model runs on, and tries one kind of it after another."""
+
+    def __init__(self, predict: Predictor, graph: Graph, size: int) -> None:
+        self.predict, self.graph, self.size = predict, graph, size
+        self.random = np.random.default_rng(0)
+        self.experiment = Experiment(predict)
+        self.shapes: dict[str, Shape] = {}
+
+    @property
+    def cheap(self) -> bool:
+        return self.size <= _SMALL_FILE_BYTES and sum(map(math.prod, self.shapes.values())) <= _SMALL_ROW_ELEMENTS
+
+    @property
+    def rows(self) -> int:
+        return 32 if self.cheap else 4
+
+    @property
+    def unresponsive(self) -> list[str]:
+        return [spec.name for spec in self.graph.outputs if spec.name not in self.experiment.responsive]
+
+    def verdict(self) -> Verdict:
+        try:
+            self._try_all(self._fit_example() if self.graph.example else self._guess())
+        except RowsMix as error:
+            return Verdict(mixes=True, reason=str(error))
+        except NotRepeatable as error:
+            return Verdict(reason=str(error))
+        except RunFailed as error:
+            data = "single rows of the example" if self.graph.example else "made-up rows"
+            return Verdict(reason=f"it fails on {data} ({error})")
+        if self.unresponsive:
+            return Verdict(reason=f"output {self.unresponsive[0]!r} was the same, or not finite, for every row tried")
+        return Verdict(independent=True)
+
+    def _make(self, recipe: Recipe, rows: int) -> Arrays:
+        batch = {}
+        for spec in self.graph.inputs:
+            values = recipe[spec.name](self.random, (rows, *self.shapes[spec.name]))
+            batch[spec.name] = samples.as_datatype(values, spec.datatype)
+        return batch
+
+    def _guess(self) -> Recipe:
+        """Settle on shapes, and on plain values, with which one row runs."""
+        recipe = {spec.name: samples.choices(spec, self.graph.words)[-1] for spec in self.graph.inputs}
+        errors = []
+        for shapes in samples.row_shapes(self.graph.inputs):
+            self.shapes = shapes
+            try:
+                self.predict(self._make(recipe, 1))
+                return recipe
+            except RunFailed as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _fit_example(self) -> Recipe:
+        example = self.graph.example
+        if len({len(array) for array in example.values()}) > 1:
+            shapes = {name: list(array.shape) for name, array in example.items()}
+            raise RowsMix(f"its inputs differ in their number of rows, {shapes}")
+        self.shapes = {name: array.shape[1:] for name, array in example.items()}
+        self.predict(take(example, [0]))
+        return {name: partial(samples.jittered, example=array) for name, array in example.items()}
+
+    def _varied(self, recipe: Recipe) -> Recipe:
+        """Give each input that is not a plain float the most varied values on which the model still runs."""
+        for spec in self.graph.inputs:
+            if samples.is_real(spec):
+                continue
+            for values in samples.choices(spec, self.graph.words):
+                candidate = recipe | {spec.name: values}
+                with contextlib.suppress(RunFailed):
+                    if _all_finite(self.predict(self._make(candidate, self.rows))):
+                        recipe = candidate
+                        break
+        return recipe
+
+    def _trials(self, plain: Recipe) -> Iterator[_Trial]:
+        """The most lifelike data first."""
+        example, rows = self.graph.example, self.rows
+        if example:
+            count = count_rows(example)
+            places = (self.random.permutation(max(2 * rows, count)) % count).tolist()
+            if count > 1:
+                yield _Trial(take(example, places[:rows]), take(example, places[-rows:]), covers_inputs=False)
+            yield _Trial(self._make(plain, rows), self._make(plain, rows), covers_inputs=False)
+
+        varied = self._varied(plain)
+        reals = [spec.name for spec in self.graph.inputs if samples.is_real(spec)]
+        for first, second, extreme in samples.KINDS_OF_FLOATS:
+            recipes = [varied | dict.fromkeys(reals, values) for values in (first, second)]
+            yield _Trial(self._make(recipes[0], rows), self._make(recipes[1], rows), extreme)
+
+        integers = [spec.name for spec in self.graph.inputs if DTYPES[spec.datatype].kind in "iu"]
+        if integers and (self.unresponsive or self.cheap):
+            recipe = varied | dict.fromkeys(integers, partial(samples.wide, digits=3))
+            yield _Trial(self._make(recipe, rows), self._make(recipe, rows), extreme=True)
+
+    def _try_all(self, plain: Recipe) -> None:
+        errors, ran = [], None
+        for trial in self._trials(plain):
+            try:
+                answers = self._compare(trial)
+            except RunFailed as error:  # values that this model does not take
+                errors.append(error)
+                continue
+            ran = ran or trial.first
+            # A class or a flag can hide mixing on one kind of data, and so can a value that is not finite.
+            telling = all(array.dtype.kind == "f" for array in answers.values()) and _all_finite(answers)
+            if telling and trial.covers_inputs and not self.unresponsive and not self.cheap:
+                break
+        if ran is None:
+            raise errors[0]
+        self._try_edges(ran)
+
+    def _compare(self, trial: _Trial) -> Arrays:
+        try:
+            return self.experiment.compare(trial.first, trial.second, trial.extreme)
+        except NotRepeatable:  # a framework may change its kernels after the first runs of a shape
+            return self.experiment.compare(trial.first, trial.second, trial.extreme)
+
+    def _try_edges(self, batch: Arrays) -> None:
+        """Equal rows and rows of zeros, of which an output that counts unique values or hits has another number."""
+        twins = take(batch, [0, 0, 1])
+        zeros = {name: array if array.dtype == object else np.zeros_like(array) for name, array in twins.items()}
+        for edge in (twins, zeros):
+            with contextlib.suppress(RunFailed):
+                self.experiment.answers(edge)
+
+
+def _all_finite(outputs: Arrays) -> bool:
+    return all(np.isfinite(array).all() for array in outputs.values() if array.dtype.kind == "f")

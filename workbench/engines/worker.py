@@ -1,0 +1,139 @@
+"""A model file that runs in a child process, where it can crash, hang or hold the GIL without harm to its owner."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from .._helpers import forks
+from ..errors import DeadlineError, ModelError
+from .frameworks import Arrays, failure, runtime
+
+_LOAD_SECONDS = 600
+
+
+class WorkerDied(ModelError):
+    """The child process ended before it answered."""
+
+
+class Worker:
+    """One predictor in a child process. A child that has died, or that still owes an answer, is replaced."""
+
+    def __init__(self, backend: str, file: Path, inputs: Sequence[str], outputs: Sequence[str], threads: int) -> None:
+        self._arguments = backend, file, inputs, outputs, threads
+        self._child: Any = None
+        self._in_step = False  # whether the child is loaded, and every answer of it has been read
+        forks.watch(self)
+        self._start()
+
+    def _start(self) -> None:
+        self.close()
+        # Not multiprocessing, which would run the user's script again. In its own session, an interrupt passes it by.
+        self._child = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"from {__name__} import work; work()"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "GLOG_minloglevel": "2"},
+            start_new_session=True,
+        )
+        error = self._exchange(self._arguments, _LOAD_SECONDS)
+        if error is not None:
+            self.close()
+            raise error
+        self._in_step = True
+
+    def run(self, arrays: Arrays, timeout: float) -> Arrays:
+        if not self._in_step or self._child.poll() is not None:
+            self._start()
+        self._in_step = False  # so it stays if an interrupt comes anywhere below
+        answer = self._exchange(arrays, timeout)
+        self._in_step = True
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
+
+    def _exchange(self, message: object, timeout: float) -> Any:
+        child, deadline = self._child, time.monotonic() + timeout
+        waiting = threading.Lock()
+        waiting.acquire()
+        try:
+            # An interrupt inside threading.Thread.start can leave one of its locks in a broken state.
+            _thread.start_new_thread(_kill_if_late, (child, waiting, timeout))
+            pickle.dump(message, child.stdin, pickle.HIGHEST_PROTOCOL)
+            child.stdin.flush()
+            return pickle.load(child.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            self.close()
+            if time.monotonic() >= deadline:
+                raise DeadlineError(f"the model gave no answer within {timeout:g} s; its worker was stopped.") from None
+            status = child.returncode
+            raise WorkerDied(f"the model's worker died (status {status}). The next call starts another.") from None
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            waiting.release()
+
+    def close(self) -> None:
+        self._in_step = False
+        child = self._child
+        if child is None:
+            return
+        child.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):  # an interrupt can leave Popen's own lock held
+            child.wait(5)
+        _forget_openmp(child.pid)
+        for pipe in (child.stdin, child.stdout):
+            with contextlib.suppress(OSError):
+                pipe.close()
+        self._child = None
+
+    def after_fork(self) -> None:
+        child, self._child, self._in_step = self._child, None, False
+        if child is not None:
+            child.stdin.raw.close()  # closing the buffer would send what the parent has written so far again
+            child.stdout.raw.close()
+            child.returncode = 0  # it is not this process's to wait for
+
+
+def _kill_if_late(child: subprocess.Popen[bytes], waiting: threading.Lock, timeout: float) -> None:
+    if not waiting.acquire(timeout=min(timeout, threading.TIMEOUT_MAX)):
+        child.kill()
+
+
+def _forget_openmp(pid: int) -> None:
+    """Remove the file that OpenMP leaves when its process does not exit in the usual way."""
+    for file in Path("/dev/shm").glob(f"__KMP_REGISTERED_LIB_{pid}_*"):
+        file.unlink(missing_ok=True)
+
+
+def work() -> None:
+    """The child's side. It ends when its input does, which the owner's death brings about too."""
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what the runtime prints must not mix with the answers
+    predict = None
+    with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
+        while True:
+            message = pickle.load(sys.stdin.buffer)
+            answer: Arrays | Exception | None = None
+            try:
+                if predict is None:
+                    backend, *arguments = message
+                    predict = runtime(backend).load(*arguments, None)
+                else:
+                    answer = predict(message)
+            except Exception as error:
+                answer = failure(error)
+            pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
+            answers.flush()
+    _forget_openmp(os.getpid())
+    os._exit(0)  # a framework's own clean-up may never return

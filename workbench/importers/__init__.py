@@ -1,0 +1,1 @@
+"""Add-on: putting a model into a repository, and taking it out."""

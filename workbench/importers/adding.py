@@ -1,0 +1,224 @@
+"""`Repository.add`: checking what is added, and working out what it changes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from .._helpers import files
+from ..config import differences, fields, layout, serving
+from ..config.faults import Fault
+from ..config.model_config import Config
+from ..engines import batching, frameworks, model_rules
+from ..errors import ConfigError, ExistsError, FormatError
+from ..lint import folder_rules, import_rules, named_files, repository_rules, text_rules
+from ..tensors.description import FILES
+from . import payload, settings, storing, versions
+from .payload import Payload
+from .steps import ensembles_with, pinned_versions
+
+
+@dataclass
+class Addition:
+    """One call of `Repository.add`."""
+
+    folder: Path
+    model: Path | None
+    config: Config | None
+    config_folder: Path | None  # where the config was read from, with the files that it names
+    extras: Payload | None  # None if `files=` was left out
+    overwrite: bool
+    options: dict[str, Any]
+    notes: list[str] = field(default_factory=list)  # what the user should be told
+
+    def run(self) -> Path:
+        folder = self.folder
+        old = self._stored_config()
+        new = settings.choose(folder.name, self.model, self.config, old, self.options)
+        contents = self._payload(new, old)
+        beside = self._named_files(new)
+        self._check(new, contents, beside)
+        if old is not None and not self.overwrite:
+            self._refuse_changes(new, old, beside)
+
+        plan = self._plan(new, old, contents, pinned=set())
+        if old is not None and self._may_affect_ensembles(new, old, plan):  # looking means reading every config
+            ensembles = ensembles_with(folder)
+            plan = self._plan(new, old, contents, pinned_versions(ensembles, folder.name))
+            for ensemble in ensembles:
+                self._note_misfit(ensemble, new)
+        new = new.replace(version_policy=plan.policy)
+        self.notes += plan.notes
+
+        changed = {name: content for name, content in beside.items() if not _holds(folder / name, content)}
+        if old is None or new.proto != old.proto:
+            changed["config.pbtxt"] = storing.config_text(folder, new, old)
+        is_new = plan.version not in layout.versions_in(folder)
+        storing.store(folder, changed, plan.version if is_new else None, contents)
+        return folder / str(plan.version)
+
+    def _stored_config(self) -> Config | None:
+        if not (self.folder / "config.pbtxt").is_file():
+            return None
+        try:
+            return _read_config(self.folder)
+        except (ConfigError, FormatError) as error:
+            if self.overwrite:
+                return None
+            raise ConfigError(f"its config cannot be read: {error} To replace it, pass overwrite=True.") from None
+
+    def _payload(self, new: Config, old: Config | None) -> Payload:
+        """The version's files. Without a model file, they are those of the version that answers."""
+        served = serving.served_versions((old or Config()).proto, self.folder) or layout.versions_in(self.folder)
+        current = payload.stored(self.folder / str(served[-1]), new.proto) if served else {}
+        if self.model is None:
+            if fields.backend(new.proto) == "ensemble":
+                current = {}
+            return payload.complete(current | (self.extras or {}))
+        main = payload.of_model(self.model, new.proto)
+        describes_tensors = self.config is not None or {"inputs", "outputs"} <= self.options.keys()
+        if self.options and self.extras is None and not describes_tensors:
+            same = {name: file for name, file in current.items() if name in main}
+            if all(file.is_file() for file in main.values()) and payload.equal(main, same):
+                return current  # only the options are new, so the files beside the model stay
+        return payload.complete(payload.join(main, self.extras or {}))
+
+    def _named_files(self, new: Config) -> dict[str, bytes | Path]:
+        """The labels, and the files that the config names beside itself."""
+        labels = new.files()
+        found: dict[str, bytes | Path] = {}
+        for named in named_files.named_by(new.proto):
+            if named.name in new.labels:
+                found[named.name] = labels[named.name]
+            elif self.config_folder and layout.stays_inside(named.name) and (self.config_folder / named.name).is_file():
+                found[named.name] = self.config_folder / named.name
+        return found
+
+    def _check(self, new: Config, contents: Payload, beside: dict[str, bytes | Path]) -> None:
+        faults = [*text_rules.faults(new.proto), *self._model_faults(new, contents)]
+        for named in named_files.named_by(new.proto):
+            source = beside.get(named.name, self.folder / named.name)
+            if isinstance(source, bytes):
+                continue
+            if source.is_file():
+                faults += named_files.content_faults(named, source)
+            else:
+                self.notes.append(f"its config names {named.name!r}. It will not load until {source} is there.")
+        errors = [f"{fault.problem} {fault.fix}" for fault in faults if fault.severity == "error"]
+        if errors:
+            raise ConfigError("Triton would refuse it. " + " ".join(errors))
+
+    def _model_faults(self, new: Config, contents: Payload) -> list[Fault]:
+        backend = fields.backend(new.proto)
+        if not contents and (backend in FILES.values() or backend in frameworks.BACKENDS):
+            raise ConfigError(f"the {backend} backend needs a model file. Pass its path after the name.")
+        if backend not in ("python", *frameworks.BACKENDS):
+            return []
+        usual = ("model.py",) if backend == "python" else frameworks.BACKENDS[backend][2]
+        names = [new.default_model_filename] if new.default_model_filename else usual
+        main = next((name for name in [*names, f"{names[0]}/{usual[0]}"] if name in contents), None)
+        if main is None:
+            raise ConfigError(
+                f"the {backend} backend opens {names[0]}, but the model's files are {sorted(contents)[:10]}. "
+                "Pass the model file after the name, or set backend= or default_model_filename=."
+            )
+        if backend != "python":
+            faults = list(model_rules.faults(new.to_dict(), backend, contents[main]))
+            if not any(fault.severity == "error" for fault in faults):
+                self._check_batching(new, backend, contents, main)
+            return faults
+        faults = list(import_rules.faults(main, folder_rules.importable_beside(self.folder) | contents))
+        self.notes += [f"{fault.problem} {fault.fix}" for fault in faults if fault.severity == "warning"]
+        return faults
+
+    def _check_batching(self, new: Config, backend: str, contents: Payload, main: str) -> None:
+        """Try a config that was kept, or given, on the model's file. One that was made from the file has been tried."""
+        if self.config is None and new._stem:
+            return
+        chosen = self.config is not None or "max_batch_size" in self.options or "inputs" in self.options
+        if not chosen and self.model is None:
+            return
+        stored = (payload.stored(self.folder / str(number), new.proto) for number in layout.versions_in(self.folder))
+        chosen = chosen or any(payload.equal(contents, files) for files in stored)  # for these very weights
+        batching.check(new.to_dict(), backend, contents[main], chosen=chosen, example=self.options.get("example"))
+
+    def _refuse_changes(self, new: Config, old: Config, beside: dict[str, bytes | Path]) -> None:
+        """The policy counts only if the caller chose another: otherwise it follows the versions by itself."""
+        if not self._chooses_policy(new, old):
+            new = new.replace(version_policy=versions.policy_of(old.proto))
+        changes = [f"{path}: {was} -> {now}" for path, was, now in differences.between(old.proto, new.proto)]
+        for name, content in beside.items():
+            if name in old.labels:
+                if old.labels[name] != new.labels.get(name):
+                    changes.append("its labels")
+            elif (self.folder / name).exists() and not _holds(self.folder / name, content):
+                changes.append(name)
+        if changes:
+            raise ExistsError(
+                f"{self.folder} has another config ({'; '.join(changes[:4])}). Pass overwrite=True to replace it."
+            )
+
+    def _chooses_policy(self, new: Config, old: Config) -> bool:
+        if self._lists_versions(new):
+            return True
+        # `add` writes lists of versions itself, and drops a policy that could block a Python model.
+        adjusted = old.version_policy.HasField("specific") or not old.proto.HasField("version_policy")
+        return self._gives_policy(new) and not adjusted
+
+    def _gives_policy(self, new: Config) -> bool:
+        in_options = "versions" in self.options or "version_policy" in self.options
+        return in_options or (self.config is not None and new.proto.HasField("version_policy"))
+
+    def _lists_versions(self, new: Config) -> bool:
+        """Whether this very call has `versions=[...]`. A list in a config may be older than what is added."""
+        in_options = "versions" in self.options or "version_policy" in self.options
+        return in_options and new.version_policy.HasField("specific")
+
+    def _plan(self, new: Config, old: Config | None, contents: Payload, pinned: set[int]) -> versions.Plan:
+        asked = self._gives_policy(new)
+        if asked:
+            policy = versions.policy_of(new.proto)
+        elif old is not None:
+            policy = versions.policy_of(old.proto)
+        else:
+            policy = versions.ALL if versions.can_be_tried(new.proto) else None
+        reshaped = old is not None and _reshaped(new, old)
+        history = versions.History(self.folder, new.proto, policy, asked, reshaped, pinned)
+        only_settings = self.model is None and not self.extras and bool(history.present)
+        if only_settings and (asked or not (reshaped or versions.can_be_tried(new.proto))):
+            return history.plan_as_told(None)
+        if self._lists_versions(new):
+            return history.plan_as_told(contents)
+        return history.plan(contents)
+
+    def _may_affect_ensembles(self, new: Config, old: Config, plan: versions.Plan) -> bool:
+        dropped = set(serving.served_versions(old.proto, self.folder)) - set(plan.served)
+        return bool(dropped) or new.max_batch_size < old.max_batch_size or _reshaped(new, old)
+
+    def _note_misfit(self, ensemble: Any, new: Config) -> None:
+        fault = next(repository_rules.ensemble_faults(ensemble, {new.name: new.proto}), None)
+        if fault is not None:
+            self.notes.append(
+                f"the ensemble {ensemble.name!r} will not load with it. {fault.problem} "
+                "Make the ensemble again with Config.ensemble, and add it with overwrite=True."
+            )
+
+
+def _reshaped(new: Config, old: Config) -> bool:
+    return settings.interface(new) != settings.interface(old)
+
+
+def _read_config(folder: Path) -> Config:
+    try:
+        config = Config.read(folder)
+    except FormatError:  # if only a label file is unreadable, the other settings are still good
+        file = folder / "config.pbtxt"
+        config = Config.parse(files.read_text(file, layout.MAX_CONFIG_BYTES), file)
+    return config.replace(name=folder.name)
+
+
+def _holds(file: Path, content: bytes | Path) -> bool:
+    if isinstance(content, bytes):
+        return files.holds(file, content)
+    return file.is_file() and payload.equal({"": file}, {"": content})

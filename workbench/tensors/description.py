@@ -1,0 +1,115 @@
+"""`Description`: what a model's config says, as typed values. Callers read these, and not the config's JSON."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from .signature import Signature
+
+PLATFORMS = {
+    "tensorrt_plan": "tensorrt",
+    "onnxruntime_onnx": "onnxruntime",
+    "pytorch_libtorch": "pytorch",
+    "torch_aoti": "pytorch",
+    "tensorflow_savedmodel": "tensorflow",
+    "tensorflow_graphdef": "tensorflow",
+}
+FILES = {
+    "model.plan": "tensorrt",
+    "model.onnx": "onnxruntime",
+    "model.pt": "pytorch",
+    "model.pt2": "pytorch",
+    "model.savedmodel": "tensorflow",
+    "model.graphdef": "tensorflow",
+    "model.xml": "openvino",
+    "model.py": "python",
+}
+# These take their inputs only from what the model's author wrote. Other backends may fill them in, in any order.
+_AUTHORED = ("ensemble", "python", "pytorch", "tensorrtllm", "vllm")
+
+
+def backend_of(backend: str, platform: str, filename: str) -> str:
+    """The backend that Triton works out from these three fields of a config, or ""."""
+    if platform == "ensemble":
+        return "ensemble"
+    if platform:
+        return backend or PLATFORMS.get(platform, "")
+    return backend or FILES.get(filename, "")
+
+
+class Step(NamedTuple):
+    """One step of an ensemble, with the ensemble's tensors that it takes and gives."""
+
+    model: str
+    version: str  # "" for the latest
+    takes: list[str]
+    gives: list[str]
+
+
+class InstanceGroup(NamedTuple):
+    size: int
+    kind: str  # "CPU", "GPU" or "MODEL"
+
+
+class Description:
+    """A model, from its config in JSON form."""
+
+    def __init__(self, config: Mapping[str, Any], ordered: bool = False, newer_fields: bool = False) -> None:
+        """`ordered` says that the inputs are known to be in their author's order, whatever the backend.
+
+        `newer_fields` says that the server sent settings which the JSON form could not hold.
+        """
+        self.config, self.newer_fields = config, newer_fields
+        self.name: str = config.get("name", "")
+        self.backend = backend_of(
+            config.get("backend", ""), config.get("platform", ""), config.get("default_model_filename", "")
+        )
+        self._ordered = ordered or self.backend in _AUTHORED
+
+    @cached_property
+    def signature(self) -> Signature:
+        return Signature(self.config, self._ordered)
+
+    @property
+    def dynamic_batching(self) -> bool:
+        return "dynamic_batching" in self.config
+
+    @property
+    def queue_delay_ms(self) -> float:
+        return int(self.config.get("dynamic_batching", {}).get("max_queue_delay_microseconds", 0)) / 1000
+
+    @property
+    def instance_groups(self) -> list[InstanceGroup]:
+        groups = self.config.get("instance_group", ())
+        return [InstanceGroup(group.get("count", 1), group.get("kind", "").removeprefix("KIND_")) for group in groups]
+
+    @property
+    def instances(self) -> int:
+        return sum(group.size for group in self.instance_groups)
+
+    @property
+    def cached(self) -> bool:
+        """Whether the model asks for the response cache."""
+        return bool(self.config.get("response_cache", {}).get("enable"))
+
+    @property
+    def steps(self) -> list[Step]:
+        """An ensemble's steps; none for any other model."""
+        return [_step(entry) for entry in self.config.get("ensemble_scheduling", {}).get("step", ())]
+
+    @property
+    def sequence_id_type(self) -> str:
+        """The config type in which a stateful model is given its sequence's id, or "" if it is given none."""
+        for entry in self.config.get("sequence_batching", {}).get("control_input", ()):
+            for control in entry.get("control", ()):
+                if control.get("kind") == "CONTROL_SEQUENCE_CORRID":
+                    return str(control.get("data_type", ""))
+        return ""
+
+
+def _step(entry: Mapping[str, Any]) -> Step:
+    version = int(entry.get("model_version", 0))
+    takes, gives = (sorted(entry.get(side, {}).values()) for side in ("input_map", "output_map"))
+    return Step(entry.get("model_name", ""), "" if version == -1 else str(version), takes, gives)

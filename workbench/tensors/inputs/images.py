@@ -1,0 +1,147 @@
+"""Image files, sized and laid out for a model's input."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ... import tensors
+from ..._helpers import files
+from ...errors import InputError
+from ..shapes import fit_row
+from ..specs import TensorSpec
+from . import folders, pixels
+from .target import Part, Target, listed
+
+OPTIONS = ("mean", "std", "invert", "background")
+_COLOURS = {1: "grey", 3: "RGB", 4: "RGBA"}
+# Pillow knows these by name, but they hold data or drawings, or it needs another program to decode them.
+_NOT_PICTURES = {"BUFR", "EPS", "FITS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}
+
+
+def suffixes() -> set[str]:
+    """The endings of all the image files that Pillow reads, with any plugin that has been registered."""
+    from PIL import Image
+
+    known = Image.registered_extensions()
+    readable = {*Image.OPEN, "MPO"} - _NOT_PICTURES  # the reader for JPEG opens MPO
+    return {suffix for suffix, format in known.items() if format in readable}
+
+
+@dataclass
+class Layout:
+    channels: int
+    height: int  # -1 keeps each image's own
+    width: int
+    order: str  # "HW", "CHW" or "HWC"
+
+    def arrange(self, image: np.ndarray) -> np.ndarray:
+        """An image of height by width by channels, in this order."""
+        if self.order == "HW":
+            return image[..., 0]
+        return image.transpose(2, 0, 1) if self.order == "CHW" else image
+
+
+def _layout(target: Target, spec: TensorSpec) -> Layout:
+    dims = target.dims(spec)
+    if len(dims) == 4 and dims[0] in (1, -1):
+        dims = dims[1:]
+    if len(dims) == 2:
+        return Layout(1, dims[0], dims[1], "HW")
+    if len(dims) == 3:
+        formats = target.signature.formats
+        first, last = dims[0] in _COLOURS, dims[2] in _COLOURS
+        if first and (formats.get(spec.name) == "FORMAT_NCHW" or not last):
+            return Layout(dims[0], dims[1], dims[2], "CHW")
+        if last and (formats.get(spec.name) == "FORMAT_NHWC" or not first):
+            return Layout(dims[2], dims[0], dims[1], "HWC")
+    raise InputError(
+        f"input {spec.name!r} has the shape {list(spec.shape)}, which is not plainly an image's. It takes 1, 3 or 4 "
+        "channels, first or last; `format` in the config says which."
+    )
+
+
+def read(path: Path, target: Target, mean: Any = 0, std: Any = 1, invert: bool = False, background: Any = None) -> Part:
+    """Float inputs get (pixel / 255 - mean) / std, integer inputs 0 to 255, and BYTES inputs the file as it is."""
+    found, unread = _find(path)
+    spec = target.one()
+    if spec.datatype != "BYTES":
+        part = _decode(found, target, spec, mean, std, invert, background)
+    elif _is_scaled(mean, std) or invert or background is not None:
+        raise InputError(f"input {spec.name!r} takes image files as they are. Leave out {', '.join(OPTIONS)}.")
+    else:
+        rows = [target.row(spec, [files.read_bytes(file)]) for file in found.values()]
+        part = Part({spec.name: rows}, names=list(found), treatment="Image files are sent as they are.")
+    part.notes += unread
+    return part
+
+
+def _find(path: Path) -> tuple[dict[str, Path], list[str]]:
+    """The image files in row order, and a note on any others."""
+    if not path.is_dir():
+        return {path.name: path}, []
+    entries = folders.entries(path)
+    endings = suffixes()
+    found = {}
+    for name in folders.in_natural_order(entries):
+        file = entries[name]
+        if file.suffix.lower() in endings and not file.name.startswith(".") and file.is_file():
+            found[name] = file
+    if not found:
+        raise InputError(
+            f"the folder holds no images, and no raw tensors under the names of the inputs. It has "
+            f"{listed(sorted(entries)) or 'no files'}. Pass other files in a list, with format= if they have no ending."
+        )
+    return found, folders.not_read(entries.keys() - found.keys())
+
+
+def _is_scaled(mean: Any, std: Any) -> bool:
+    return bool(np.any(np.asarray(mean) != 0) or np.any(np.asarray(std) != 1))
+
+
+def _scaling(mean: Any, std: Any, channels: int, floats: bool) -> tuple[np.ndarray, np.ndarray]:
+    wrong = InputError(f"mean= and std= need a float input, and 1 or {channels} numbers each, with no std of 0.")
+    try:
+        offset, spread = np.asarray(mean, np.float32).ravel(), np.asarray(std, np.float32).ravel()
+    except (TypeError, ValueError):
+        raise wrong from None
+    if not {offset.size, spread.size} <= {1, channels} or not np.isfinite([*offset, *spread]).all() or not spread.all():
+        raise wrong
+    if not floats and _is_scaled(offset, spread):
+        raise wrong
+    return offset, spread
+
+
+def _decode(
+    found: dict[str, Path], target: Target, spec: TensorSpec, mean: Any, std: Any, invert: bool, background: Any
+) -> Part:
+    layout = _layout(target, spec)
+    dims = target.dims(spec)
+    floats = tensors.DTYPES[spec.datatype].kind == "f"
+    offset, spread = _scaling(mean, std, layout.channels, floats)
+    decoder = pixels.Decoder(layout.channels, layout.height, layout.width, background)
+    rows, names = [], []
+    for name, file in found.items():
+        for image in decoder.pages(file, name):
+            if invert:
+                image[..., :3] = 255 - image[..., :3]  # a fourth channel is opacity, not colour
+            image = (image / 255 - offset) / spread if floats else np.rint(image)
+            row = tensors.convert(layout.arrange(image), spec.datatype)
+            rows.append(row.reshape(fit_row(row.shape, dims) or (1, *row.shape)))
+            names.append(name)
+
+    colours = _COLOURS[layout.channels] + (", inverted" if invert else "")
+    if max(layout.height, layout.width) > 0:
+        width = layout.width if layout.width > 0 else "their own width"
+        height = layout.height if layout.height > 0 else "their own height"
+        size = f"resized to {width} x {height}"
+    else:
+        size = "at their own size"
+    scale = "0 to 1" if floats else "0 to 255"
+    if _is_scaled(offset, spread):
+        scale = f"(pixel / 255 - {mean}) / {std}"
+    treatment = f"Images are {colours}, {size}, in {layout.order} order, with values {scale}."
+    return Part({spec.name: rows}, decoder.notes(), names, treatment=treatment)

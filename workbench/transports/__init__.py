@@ -1,1 +1,0 @@
-"""The one seam under `Model`: a transport prepares a request, sends it and decodes the reply."""

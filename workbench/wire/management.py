@@ -1,0 +1,134 @@
+"""`Management`: Triton's calls other than inference, with typed answers."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Protocol, TypedDict
+
+from ..errors import WorkbenchError
+from ..tensors.description import Description, Step
+
+LoadParameters = dict[str, str | bytes]  # "config": its JSON, and "file:1/model.onnx": that file's bytes
+
+# Our name for each stage of a request inside the server, and Triton's.
+STAGES = {"queue": "queue", "input": "compute_input", "compute": "compute_infer", "output": "compute_output"}
+
+
+class Asker(Protocol):
+    def ask(self, method: str, timeout: float | None = None, **fields: Any) -> dict[str, Any]:
+        """One call, by its name in Triton's gRPC service. The answer is in JSON form."""
+
+
+class IndexEntry(TypedDict):
+    """One version of a model, or a model that has none loaded."""
+
+    name: str
+    version: str
+    state: str  # such as "READY", "LOADING" or "NOT LOADED"
+    reason: str
+
+
+class Statistics(NamedTuple):
+    """One version's counters since it was loaded.
+
+    `counts` has `requests` (with `cache_hits` among them), `failed`, `inferences` and `executions`, and sums in
+    nanoseconds for each of `STAGES`, for `total` and for `failed_total`.
+    """
+
+    name: str
+    version: str
+    counts: Counter[str]
+
+
+class Management:
+    """Each `timeout` is in seconds, and None stands for the connection's."""
+
+    def __init__(self, wire: Asker) -> None:
+        self._wire = wire
+
+    def live(self) -> bool:
+        return bool(self._wire.ask("ServerLive").get("live"))
+
+    def ready(self, model: str | None = None) -> bool:
+        answer = self._wire.ask("ServerReady") if model is None else self._wire.ask("ModelReady", name=model)
+        return bool(answer.get("ready"))
+
+    def server_metadata(self, timeout: float | None = None) -> dict[str, Any]:
+        return self._wire.ask("ServerMetadata", timeout)
+
+    def model_metadata(self, name: str, version: str = "", timeout: float | None = None) -> dict[str, Any]:
+        answer = self._wire.ask("ModelMetadata", timeout, name=name, version=version)
+        for tensor in (*answer.get("inputs", ()), *answer.get("outputs", ())):
+            tensor["shape"] = [int(size) for size in tensor.get("shape", ())]  # gRPC's JSON form has them as text
+        return answer
+
+    def versions(self, name: str, timeout: float | None = None) -> list[str]:
+        """The versions of a model that are ready."""
+        return list(self.model_metadata(name, timeout=timeout).get("versions", ()))
+
+    def describe(self, name: str, version: str = "", timeout: float | None = None) -> Description:
+        answer = self._wire.ask("ModelConfig", timeout, name=name, version=version)
+        return Description(answer.get("config", {}), newer_fields=bool(answer.get("unknown_fields")))
+
+    def all_steps(self, ensemble: Description, timeout: float | None = None) -> Iterator[tuple[Step, Description]]:
+        """The steps of an ensemble at any depth. The description of one whose config cannot be had is empty."""
+        for step in ensemble.steps:
+            description = Description({})
+            with contextlib.suppress(WorkbenchError):
+                description = self.describe(step.model, step.version, timeout)
+            yield step, description
+            yield from self.all_steps(description, timeout)
+
+    def repository_index(self, timeout: float | None = None) -> list[IndexEntry]:
+        """The models that the server has a folder for. Uploaded ones are not among them."""
+        return [
+            IndexEntry(
+                name=str(entry.get("name", "")),
+                version=str(entry.get("version") or ""),
+                state=str(entry.get("state") or "NOT LOADED"),
+                reason=str(entry.get("reason") or ""),
+            )
+            for entry in self._wire.ask("RepositoryIndex", timeout).get("models", ())
+        ]
+
+    def statistics(self, name: str = "", version: str = "", timeout: float | None = None) -> list[Statistics]:
+        """Of one version, of all versions of a model or, with no name, of all models."""
+        entries = self._wire.ask("ModelStatistics", timeout, name=name, version=version).get("model_stats", ())
+        return [Statistics(entry["name"], str(entry.get("version", "")), _counts(entry)) for entry in entries]
+
+    def load(self, name: str, parameters: LoadParameters, timeout: float) -> None:
+        fields = {"parameters": parameters} if parameters else {}
+        self._wire.ask("RepositoryModelLoad", timeout, model_name=name, **fields)
+
+    def unload(self, name: str, timeout: float) -> None:
+        """The model takes no requests after this, but may not be gone yet."""
+        self._wire.ask("RepositoryModelUnload", timeout, model_name=name)
+
+    def regions(self, timeout: float | None = None) -> list[str]:
+        """The names of the regions of system shared memory that are registered."""
+        found = self._wire.ask("SystemSharedMemoryStatus", timeout).get("regions", ())
+        return [region if isinstance(region, str) else region["name"] for region in found]
+
+    def register_region(self, name: str, size: int) -> None:
+        """`name` is also that of its file in /dev/shm."""
+        self._wire.ask("SystemSharedMemoryRegister", name=name, key=f"/{name}", offset=0, byte_size=size)
+
+    def unregister_region(self, name: str, timeout: float | None = None) -> None:
+        self._wire.ask("SystemSharedMemoryUnregister", timeout, name=name)
+
+
+def _counts(entry: Mapping[str, Any]) -> Counter[str]:
+    by_outcome = entry.get("inference_stats", {})
+
+    def read(key: str, field: str) -> int:
+        return int(by_outcome.get(key, {}).get(field, 0))
+
+    counts = Counter({stage: read(key, "ns") for stage, key in STAGES.items()})
+    counts["total"], counts["requests"] = read("success", "ns"), read("success", "count")
+    counts["failed_total"], counts["failed"] = read("fail", "ns"), read("fail", "count")
+    counts["cache_hits"] = read("cache_hit", "count")
+    counts["inferences"] = int(entry.get("inference_count", 0))
+    counts["executions"] = int(entry.get("execution_count", 0))
+    return counts
