@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import difflib
+import functools
 import importlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from types import ModuleType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
+
+Arguments = ParamSpec("Arguments")
+Returned = TypeVar("Returned")
 
 
 class WorkbenchError(Exception):
@@ -149,6 +153,21 @@ def check_options(given: Iterable[str], valid: Iterable[str]) -> None:
     misspelt = [name for name in given if name not in names]
     if misspelt:
         raise InputError(f"there is no option {misspelt[0]!r}. {nearest(misspelt[0], names)}")
+
+
+def names_misspelt_options(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
+    """Have a public function answer an unknown keyword with the nearest name, and not with Python's `TypeError`."""
+    code = function.__code__
+    names = [
+        name for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if name not in ("self", "cls")
+    ]
+
+    @functools.wraps(function)
+    def checked(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Returned:
+        check_options(keywords, names)
+        return function(*arguments, **keywords)
+
+    return checked
 
 
 def positive(whole: bool = False, **arguments: Any) -> None:

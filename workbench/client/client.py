@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from .._helpers import files
 from .._helpers.display import Part, Shown, Table
 from .._helpers.files import StrPath
-from ..errors import DeadlineError, InputError, NotFoundError, UnavailableError
+from ..errors import DeadlineError, InputError, NotFoundError, UnavailableError, names_misspelt_options
 from ..wire.management import STAGES, IndexEntry
 from .local_servers import LocalServer
 from .management.manager import LOAD_SECONDS, UNLOAD_SECONDS, Manager
@@ -43,6 +43,7 @@ class Client(Shown):
         except (UnavailableError, DeadlineError):
             return False
 
+    @names_misspelt_options
     def ready(self, model: str | None = None) -> bool:
         """Whether the server, or one model, takes requests.
 
@@ -58,6 +59,7 @@ class Client(Shown):
         """The server's name, version and extensions."""
         return self._service.metadata()
 
+    @names_misspelt_options
     def index(self, timeout: float | None = None) -> list[IndexEntry]:
         """What `models` shows, as plain dicts.
 
@@ -76,6 +78,7 @@ class Client(Shown):
         """The names of the models that take requests."""
         return self._manager.ready_models()
 
+    @names_misspelt_options
     def statistics(self, name: str = "") -> pd.DataFrame:
         """Counts and mean times since each model version was loaded, from everybody's requests.
 
@@ -95,6 +98,7 @@ class Client(Shown):
             rows.append(row)
         return pd.DataFrame(rows)
 
+    @names_misspelt_options
     def model(self, name: str | None = None, version: int | str | None = None) -> Model:
         """One of the server's models. `client[name]` is short for `client.model(name)`.
 
@@ -132,6 +136,7 @@ class Client(Shown):
     def _ipython_key_completions_(self) -> list[str]:
         return list(dict.fromkeys(entry["name"] for entry in self._manager.last_index))
 
+    @names_misspelt_options
     def load(self, name: str, config: Config | None = None, timeout: float = LOAD_SECONDS) -> Model:
         """Load or reload a model, and return it. Refused behind a load balancer.
 
@@ -144,6 +149,7 @@ class Client(Shown):
         self._manager.relist()
         return self.model(name)
 
+    @names_misspelt_options
     def unload(self, name: str, timeout: float = UNLOAD_SECONDS) -> None:
         """Unload a model and the ensembles that use it. Refused behind a load balancer.
 
@@ -154,6 +160,7 @@ class Client(Shown):
         self._manager.unload(name, timeout)
         self._manager.relist()
 
+    @names_misspelt_options
     def upload(
         self, folder: StrPath, name: str | None = None, overwrite: bool = False, timeout: float = LOAD_SECONDS
     ) -> Model:

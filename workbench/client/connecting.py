@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from .._helpers import addons
 from .._helpers.files import StrPath
-from ..errors import InputError, WorkbenchError, WrongProtocol
+from ..errors import InputError, WorkbenchError, WrongProtocol, names_misspelt_options
 from ..wire.address import Address
 from ..wire.seam import Service
 from ..wire.triton import Triton
@@ -22,6 +22,7 @@ class MindSporeAddon(Protocol):
     def service(self, address: Address, config: dict[str, Any] | None) -> Service: ...
 
 
+@names_misspelt_options
 def connect(
     url: str,
     *,

@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from .._helpers.display import Part, Shown, Table
-from ..errors import InputError, ModelError, NotFoundError, WorkbenchError
+from ..errors import InputError, ModelError, NotFoundError, WorkbenchError, names_misspelt_options
 from ..tensors import binding
 from ..tensors.signature import Signature
 from ..tensors.specs import Specs
@@ -231,6 +231,7 @@ class Model(Shown):
         except WorkbenchError as error:
             raise error.about(f"model {self.name!r}") from error.__cause__
 
+    @names_misspelt_options
     def sequence(self, id: int | str | None = None) -> ModelSequence:
         """A series of requests that share a stateful model's state. Use it in a `with` block.
 

@@ -44,7 +44,7 @@ def check_channel_options(options: dict[str, Any]) -> None:
             f"the channel options {others} apply only to client.tritonclient. "
             "The workbench's own calls follow those for message sizes, keep-alive and name overrides.",
             WorkbenchWarning,
-            stacklevel=3,
+            stacklevel=4,
         )
 
 
