@@ -85,6 +85,14 @@ def test_bad_files_name_their_cause(tmp_path, name, content, config, message):
         wb.read_inputs(tmp_path / name, config)
 
 
+def test_a_file_of_several_saved_arrays_is_not_read_in_part(tmp_path):
+    with (tmp_path / "a.npy").open("wb") as file:
+        np.save(file, ROWS)
+        np.save(file, ROWS)
+    with pytest.raises(wb.FormatError, match="more bytes follow its array"):
+        wb.read_inputs(tmp_path / "a.npy", VECTOR)
+
+
 def test_pickles_and_false_sizes_are_refused(tmp_path):
     np.save(tmp_path / "a.npy", np.array([{}], object))
     np.savez(tmp_path / "a.npz", np.array([{}], object))

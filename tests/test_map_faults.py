@@ -84,6 +84,35 @@ def test_a_version_that_is_replaced_is_an_error_and_mixes_no_rows(repo, name):
     np.testing.assert_array_equal(partial["y"][:, 0], partial.rows % len(ROWS))
 
 
+@pytest.mark.parametrize(("name", "shared"), [("add", False), ("add", True), ("outer", False)])
+def test_other_files_under_the_same_version_are_an_error_and_mix_no_rows(repo, name, shared):
+    def replace():
+        source = repo.path / "add/1/model.py"
+        source.write_text(source.read_text().replace("x + 0", "x + 1000"))
+        client.load("add")
+
+    add_version(repo, "add", 0)
+    repo.add("outer", config=wb.Config.ensemble("outer", [repo["add"]]))
+    with (
+        wb.serve(repo, arguments=zoo.FAST) as server,
+        wb.connect(server.grpc_url) as client,
+        ThreadPoolExecutor(1) as pool,
+        after(1.3, replace),
+        pytest.raises(wb.ModelError, match="other answers than when the call began") as error,
+    ):
+        client[name].map(np.tile(ROWS, (8, 1)), executor=pool if shared else None)
+    partial = error.value.partial
+    np.testing.assert_array_equal(partial["y"][:, 0], partial.rows % len(ROWS))
+
+
+def test_no_row_goes_twice_while_the_model_stays(repo, protocol):
+    add_version(repo, "add", 0)
+    with wb.serve(repo, arguments=zoo.FAST) as server, wb.connect(getattr(server, protocol)) as client:
+        for _ in range(20):
+            client["add"].map(ROWS[:12])
+        assert client.statistics("add")["inferences"].item() == 240
+
+
 @pytest.mark.parametrize("shared", [False, True], ids=["here", "executor"])
 def test_the_batch_size_that_worked_is_kept_and_said_once(repo, shared):
     zoo.add_python(repo, "small", FIVE_AT_MOST, *ONE, max_batch_size=32, dynamic_batching=False)

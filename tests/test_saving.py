@@ -49,6 +49,7 @@ def test_a_bad_name_is_known_before_there_is_a_result(tmp_path, monkeypatch):
         ("o.csv.gz", "as .gz"),
         ("s3://b/o.npz", "URL"),
         ("~", "folder"),
+        ("results/", "folder"),
     ):
         with pytest.raises(wb.WorkbenchError, match=message):
             wb.Result.check_path(path)

@@ -11,7 +11,6 @@ import secrets
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
 
 from ..errors import ExistsError, FileError, FormatError, InputError, WorkbenchError
 
@@ -26,7 +25,8 @@ def local_path(path: StrPath) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise InputError(f"expected the path of a file or folder, got {type(path).__name__}.")
     text = os.fspath(path)
-    if url := _URL.match(text):  # only the scheme is repeated: the rest may hold a password
+    url = _URL.match(text)
+    if url:  # only the scheme is repeated: the rest may hold a password
         raise FileError(f"expected a path on this machine, got a {url[1]}:// URL. Work on a local copy.")
     return Path(os.path.expanduser(text))  # noqa: PTH111  (Path.expanduser fails on a name such as "~old.npy")
 
@@ -78,6 +78,14 @@ def holds(path: Path, content: bytes) -> bool:
     return path.is_file() and path.stat().st_size == len(content) and read_bytes(path) == content
 
 
+def file_path(path: StrPath) -> Path:
+    """As `local_path`, for a file that is to be written."""
+    target = local_path(path)
+    if target.is_dir() or os.fspath(path).endswith(("/", os.sep)):
+        raise FileError(f"{path} is a folder. Name a file in it.")
+    return target
+
+
 def refuse_existing(path: StrPath, overwrite: bool) -> None:
     if not overwrite and local_path(path).exists():
         raise ExistsError(f"{path} exists already. Choose another name, or pass overwrite=True (--overwrite).")
@@ -86,7 +94,7 @@ def refuse_existing(path: StrPath, overwrite: bool) -> None:
 @contextmanager
 def atomic(path: StrPath, overwrite: bool = False) -> Iterator[Path]:
     """A scratch file that becomes `path` once it is whole. Writing the same bytes again changes nothing."""
-    target = Path(os.path.realpath(local_path(path)))
+    target = Path(os.path.realpath(file_path(path)))
     scratch = target.with_name(f".{secrets.token_hex(6)}{target.suffix}")
     with os_errors("write", path):
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -117,7 +125,7 @@ def cache_dir() -> Path:
     return local_path(os.environ.get("WORKBENCH_CACHE") or platformdirs.user_cache_dir("triton-workbench")).absolute()
 
 
-def lock(path: StrPath) -> AbstractContextManager[Any]:
+def lock(path: StrPath) -> AbstractContextManager[object]:
     """Keep other threads and kernels of this user from changing `path` at the same time."""
     import filelock
 

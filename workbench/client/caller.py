@@ -12,7 +12,8 @@ import numpy as np
 from ..errors import InputError, WorkbenchError, positive
 from ..tensors.description import Description
 from ..wire.seam import Arrays, Call, Endpoint, Reply, all_replies, only_reply
-from .rows import Batch, Rows
+from .batch import Batch
+from .rows import Rows
 
 Names = str | Sequence[str] | None
 

@@ -13,6 +13,8 @@ from .. import tensors
 from ..errors import InputError
 from ..tensors import binding
 from ..tensors.specs import Specs, TensorSpec
+from ..tensors.tables import as_pandas
+from ..tensors.values import refuse_sparse
 
 _NOT_ROWS = (str, bytes, bytearray, os.PathLike, Mapping, set, frozenset)
 
@@ -51,6 +53,8 @@ class Field:
 
     def __getitem__(self, place: int) -> Any:
         row = self._rows[place]
+        if isinstance(self._key, str) and hasattr(row, "_asdict"):
+            row = row._asdict()
         for name in self._absent:
             if name in row:
                 raise InputError(f"row {place} has the input {name!r}, and row 0 has not. Give it in all rows or none.")
@@ -73,10 +77,11 @@ def _copy(row: Any) -> Any:
     """A row that stays as it is when its source fills the same buffer again."""
     if isinstance(row, np.ndarray) or hasattr(row, "iloc"):
         return row.copy()
-    if isinstance(row, list | tuple):
+    if isinstance(row, tuple):
+        return getattr(row, "_make", tuple)(map(_copy, row))  # a named tuple keeps its names
+    if isinstance(row, list):
         flat = not row or isinstance(row[0], str | bytes) or set(map(type, row)) <= {int, float}
-        items = list(row) if flat and isinstance(row, list) else [_copy(item) for item in row]
-        return items if isinstance(row, list) else tuple(items)
+        return list(row) if flat else [_copy(item) for item in row]
     if isinstance(row, Mapping):
         return {key: _copy(value) for key, value in row.items()}
     if isinstance(row, bytearray):
@@ -92,8 +97,10 @@ def as_column(value: Any) -> Any:
     """Rows that can be counted and taken by place. What is not rows at all is left for `count` to refuse."""
     if isinstance(value, (list, tuple, range, np.ndarray, LazyRows, Field, *_NOT_ROWS)):
         return value
-    if type(value).__module__.startswith(("pyarrow", "polars")) and hasattr(value, "to_pandas"):
-        return value.to_pandas()
+    if any(kind.__name__ == "DataLoader" for kind in type(value).__mro__):
+        raise InputError("a DataLoader gives batches, and this takes rows and batches them itself. Pass its .dataset.")
+    refuse_sparse(value)
+    value = as_pandas(value)
     if hasattr(value, "__array__"):
         return value
     if _is_indexed(value):
@@ -111,9 +118,15 @@ def _is_indexed(value: Any) -> bool:
 def as_values(inputs: Specs, values: Sequence[Any]) -> list[Any]:
     """The values of a call of `map`, with one data set of dicts or tuples taken apart into a column for each input."""
     columns = [as_column(value) for value in values]
-    if len(columns) != 1 or not isinstance(rows := columns[0], list | tuple | LazyRows) or not len(rows):
+    rows = columns[0] if len(columns) == 1 else None
+    if not isinstance(rows, list | tuple | LazyRows) or not len(rows) or hasattr(rows, "_fields"):
         return columns
     first = rows[0]
+    if hasattr(first, "_fields"):
+        if binding.has_names(inputs, first):
+            first = first._asdict()
+        elif first._fields[0] == "Index":
+            raise InputError("each row begins with its index, which is no input. Pass the DataFrame itself.")
     if isinstance(first, Mapping):
         names = binding.input_columns(inputs, list(first)) if inputs else list(first)
         absent = [name for name in inputs.names if name not in names]
@@ -123,6 +136,8 @@ def as_values(inputs: Specs, values: Sequence[Any]) -> list[Any]:
     # For a model with one input, a tuple is that input's row, unless a Dataset gives it and it is no row of numbers.
     if isinstance(first, tuple) and (required > 1 or (from_dataset and not all(isinstance(x, Number) for x in first))):
         return [Field(rows, place) for place in range(_input_fields(inputs, first))]
+    if hasattr(first, "_fields") and isinstance(rows, list):
+        return [list(map(tuple, rows))]  # pandas' named tuples cannot be pickled for an executor
     return columns
 
 

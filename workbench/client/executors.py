@@ -29,7 +29,7 @@ class Tasks(Generic[Value]):
             found = [None] * self._executor._max_workers
         else:
             kind = type(self._executor).__name__
-            raise InputError(f"executor= takes a Dask distributed Client or a process pool, got {kind}.")
+            raise InputError(f"executor= takes a Dask Client or a concurrent.futures.ProcessPoolExecutor, got {kind}.")
         if not found:
             raise UnavailableError("the Dask cluster has no workers. Call client.wait_for_workers(n) first.")
         return found

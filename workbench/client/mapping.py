@@ -7,22 +7,27 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from .._helpers.display import Progress
-from ..errors import InputError, Interrupted, ModelChanged, WorkbenchError, WorkbenchWarning, positive
+from ..errors import InputError, Interrupted, ModelChanged, WorkbenchError, WorkbenchWarning, positive, unknown
+from ..tensors.signature import Signature
+from ..wire.seam import Arrays
 from . import shards
 from .answers import Answers
+from .batch import Batch
 from .caller import Caller
+from .reloads import ReloadWatch
 from .result import Result
 from .rows import REQUEST_BYTES, Rows
 from .sender import Job, Sender
-from .versions import StepWatch
 
 OPTIONS = ("batch_size", "pad", "trim", "concurrency", "retries", "executor", "progress")
+
+Trim = str | Sequence[str] | Mapping[str, str] | None
 
 
 class Partials:
@@ -51,17 +56,21 @@ def run(
     """`data` and `named` are the inputs by place and by keyword, and `options` those that the user gave."""
     caller.require_fitting(caller.plain)
     rows = Rows(caller.signature, data, options.get("pad"), keywords=named)
-    job, answers, started = _job(caller, rows, options), Answers(rows.count), time.perf_counter()
+    job = _job(caller, rows, options)
+    answers = Answers(rows.count)
+    started = time.perf_counter()
 
     def result(outputs: dict[str, np.ndarray]) -> Result:
-        latency_ms, datatypes = (time.perf_counter() - started) * 1e3, rows.signature.output_datatypes
+        latency_ms = (time.perf_counter() - started) * 1e3
+        datatypes = rows.signature.output_datatypes
         return Result(outputs, caller.name, latency_ms, version=answers.version or "", datatypes=datatypes)
 
     partials.set(None)
     executor = options.get("executor")
     work = Sender(job, rows, answers).run() if executor is None else shards.spread(job, rows, answers, executor)
     try:
-        _finish(work, caller, answers, options.get("progress"))
+        bar = Progress(caller.name, rows.count, "rows", options.get("progress"))
+        _finish(work, _watch(job, rows, answers), answers, bar)
     except BaseException as cause:
         partial = result({name: array[answers.done] for name, array in answers.outputs.items()})
         partial.rows = np.flatnonzero(answers.done)
@@ -87,7 +96,8 @@ def run(
 
 
 def _job(caller: Caller, rows: Rows, options: Mapping[str, Any]) -> Job:
-    concurrency, retries = options.get("concurrency", caller.endpoint.in_flight), options.get("retries", 5)
+    concurrency = options.get("concurrency", caller.endpoint.in_flight)
+    retries = options.get("retries", 5)
     positive(whole=True, concurrency=concurrency, retries=retries or None)
     if options.get("trim") and "pad" not in options:
         raise InputError("trim= cuts padding off again, so it needs pad=.")
@@ -96,23 +106,48 @@ def _job(caller: Caller, rows: Rows, options: Mapping[str, Any]) -> Job:
         caller.call(options),
         size=rows.batch_size(options.get("batch_size"), caller.endpoint.batch_rows),
         most_bytes=None if "batch_size" in options else REQUEST_BYTES,
-        trim=caller.signature.choose(options.get("trim")),
+        trim=_trims(caller.signature, options.get("trim"), rows.pad),
         concurrency=concurrency,
         retries=retries,
         timeout=caller.timeout(options.get("timeout")),
     )
 
 
-def _finish(work: Generator[None, None, None], caller: Caller, answers: Answers, progress: bool | None) -> None:
-    """Run the work to its end. It yields often, so that the bar can move and the steps' versions be looked at."""
-    steps = StepWatch(caller, answers)
+def _trims(signature: Signature, trim: Trim, padded: Collection[str]) -> dict[str, str | None]:
+    """For each output to cut, the padded input whose lengths it follows, if the user has named one."""
+    if not isinstance(trim, Mapping):
+        return dict.fromkeys(signature.choose(trim))
+    for name in trim.values():
+        if name not in padded:
+            raise unknown("padded input", name, padded).about("trim=")
+    return {name: trim[name] for name in signature.choose(list(trim))}
+
+
+def _watch(job: Job, rows: Rows, answers: Answers) -> ReloadWatch | None:
+    """None where the model cannot change between two rows."""
+    caller = job.caller
+
+    def send_again(batch: Batch) -> Arrays:
+        raw = caller.send(caller.prepare_batch(job.call, rows, batch), job.timeout)
+        return caller.decode(raw, job.call, None).outputs
+
+    management = caller.endpoint.management
+    return ReloadWatch(caller, management, answers, send_again) if management and rows.count > 1 else None
+
+
+def _finish(work: Generator[None, None, None], watch: ReloadWatch | None, answers: Answers, bar: Progress) -> None:
+    """Run the work to its end. It yields often, so that the bar can move and the watch can look."""
     try:
-        with Progress(caller.name, len(answers.done), "rows", progress) as bar, contextlib.closing(work):
+        with bar, contextlib.closing(work):
             for _ in work:
                 bar.update(answers.finished)
-                steps.check()
+                if watch:
+                    watch.check()
     except WorkbenchError:
-        with contextlib.suppress(ModelChanged):  # it has taken back the rows in doubt
-            steps.check(now=True)
+        if watch:
+            with contextlib.suppress(ModelChanged):  # it has taken back the rows in doubt
+                watch.check(now=True)
         raise
-    steps.check(now=True)
+    in_one_reply = answers.first_reply and len(answers.first_reply[0]) == answers.finished
+    if watch and not in_one_reply:
+        watch.check(now=True)

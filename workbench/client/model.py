@@ -151,7 +151,7 @@ class Model(Shown):
         outputs: Names = None,
         batch_size: int | None = None,
         pad: Any = None,
-        trim: Names = None,
+        trim: mapping.Trim = None,
         concurrency: int | None = None,
         retries: int | None = None,
         timeout: float | None = None,
@@ -169,7 +169,8 @@ class Model(Shown):
             batch_size: Rows in a request. Default: the model's limit, within 16 MB.
             pad: One value, or a dict by input, with which rows of different lengths fill up a batch. Default: only
                 rows of equal shape share one.
-            trim: The outputs from which the padding is cut off again. Default: none.
+            trim: The outputs from which the padding is cut off again; or a dict that gives, for each, the padded
+                input whose lengths it has. Default: none.
             concurrency: Requests in flight. Default: 8, or a local model's workers.
             retries: How often a request goes again while the server or the model is away. Default: 5, over 8 s.
             timeout: Seconds for each request. Default: the client's.

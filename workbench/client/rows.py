@@ -3,38 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from .. import tensors
-from ..errors import InputError, RaggedError, positive, unknown
+from ..errors import InputError, RaggedError, WorkbenchError, positive, unknown
 from ..tensors.shapes import Shape, fit_row, misfit
 from ..tensors.signature import Signature
 from ..tensors.specs import TensorSpec
-from . import datasets
+from . import datasets, padding
+from .batch import Batch, Column
 
 _WINDOW_ROWS, _WINDOW_BYTES = 2**14, 2**25
 REQUEST_BYTES = 2**24  # what a batch stays within, unless the caller chooses its size
-
-Column = np.ndarray | list[np.ndarray]  # rows of one shape, or of several
-
-
-@dataclass
-class Batch:
-    index: np.ndarray  # each row's place in the data
-    arrays: dict[str, np.ndarray]  # axis 0 counts rows, also for a model that does not batch
-    shapes: dict[str, list[Shape]]  # of each row before padding, for the inputs that were padded
-
-    def __len__(self) -> int:
-        return len(self.index)
-
-    def __getitem__(self, part: Any) -> Batch:
-        places = np.arange(len(self))[part]
-        shapes = {name: [shapes[place] for place in places] for name, shapes in self.shapes.items()}
-        return Batch(self.index[part], {name: array[part] for name, array in self.arrays.items()}, shapes)
 
 
 class Rows:
@@ -43,10 +25,10 @@ class Rows:
     def __init__(
         self,
         signature: Signature,
-        values: Sequence[Any],
-        pad: Any = None,
+        values: Sequence[object],
+        pad: object = None,
         first: int = 0,
-        keywords: Mapping[str, Any] | None = None,
+        keywords: Mapping[str, object] | None = None,
     ) -> None:
         values = datasets.as_values(signature.inputs, values)
         self.signature = signature = signature.for_values(values, rows=True)
@@ -83,7 +65,7 @@ class Rows:
             self.columns[spec] = np.broadcast_to(value, (count, *value.shape))
         return count
 
-    def part(self, places: Any) -> dict[str, Any]:
+    def part(self, places: slice | np.ndarray) -> dict[str, object]:
         """Some rows as they were given, chosen by a slice or by an array of places."""
         part = {spec.name: datasets.take(column, places) for spec, column in self.columns.items()}
         self._forget()
@@ -123,7 +105,8 @@ class Rows:
                 columns = [datasets.row_sizes(self.columns[spec], spec.datatype, start, stop) for spec in varying]
                 sizes = _within((fixed + sum(row) for row in zip(*columns, strict=True)), most_bytes, step)
             else:
-                sizes = np.full(min(max(most_bytes // max(fixed, 1) // step, 1) * step, stop - start), fixed)
+                steps = max(most_bytes // max(fixed, 1) // step, 1)
+                sizes = np.full(min(steps * step, stop - start), fixed)
             yield slice(start, start + len(sizes)), sizes
             start += len(sizes)
 
@@ -147,95 +130,106 @@ class Rows:
         for span, sizes in self.spans(most_rows, _WINDOW_BYTES, 1 if most_bytes else size):
             window = {spec: self._convert(spec, span.start, span.stop) for spec in self.columns}
             self._forget()
-            roomy = most_bytes is None or int(sizes.max()) * size <= most_bytes
-            for group in self._groups(window, len(sizes), sort and size > 1):
-                at = 0
-                while at < len(group):
-                    rows = group[at : at + size]
-                    if most_bytes and not roomy:
-                        rows = rows[: max(most_bytes // max(int(sizes[rows].max()), 1), 1)]
+            order = self._longest_first(window, len(sizes)) if sort and size > 1 else range(len(sizes))
+            for group in self._groups(window, order):
+                for rows in _cut(group, size, sizes, most_bytes):
                     yield self._batch(window, rows, self.first + span.start)
-                    at += len(rows)
 
     def _convert(self, spec: TensorSpec, start: int, stop: int) -> Column:
-        part, dims, row = datasets.take(self.columns[spec], slice(start, stop)), self.signature.dims(spec), 0
+        """Some rows of one input, in its datatype and with the axes that it needs."""
+        part = datasets.take(self.columns[spec], slice(start, stop))
         try:
-            try:
-                dense = self.signature.convert(spec, part)
-            except RaggedError:
-                pass
-            except InputError as error:
-                row = error.row or 0
-                raise
-            else:
-                shape = self._fit(spec, dense.shape[1:], dims)
-                dense = dense.reshape(len(dense), *shape)
-                return list(dense) if fit_row(shape, dims) is None else dense
-            rows = []
-            for row, value in enumerate(part.to_numpy() if hasattr(part, "iloc") else part):  # noqa: B007
-                array = self.signature.convert(spec, value)
-                rows.append(array.reshape(self._fit(spec, array.shape, dims)))
-            return rows
+            array = self.signature.convert(spec, part)
+            shape = self._fit(spec, array.shape[1:])
+        except RaggedError:
+            values = part.to_numpy() if hasattr(part, "iloc") else part
+            return [self._convert_row(spec, value, start + place) for place, value in enumerate(values)]
         except InputError as error:
-            error.row = self.first + start + row
-            raise error.about(f"input {spec.name!r}, row {error.row}") from None
+            raise self._located(error, spec, start + (error.row or 0)) from None
+        array = array.reshape(len(array), *shape)
+        needs_padding = fit_row(shape, self.signature.dims(spec)) is None
+        return list(array) if needs_padding else array
 
-    def _fit(self, spec: TensorSpec, shape: Shape, dims: Shape) -> Shape:
+    def _convert_row(self, spec: TensorSpec, value: object, place: int) -> np.ndarray:
+        try:
+            array = self.signature.convert(spec, value)
+            return array.reshape(self._fit(spec, array.shape))
+        except InputError as error:
+            raise self._located(error, spec, place) from None
+
+    def _located(self, error: InputError, spec: TensorSpec, place: int) -> WorkbenchError:
+        error.row = self.first + place
+        return error.about(f"input {spec.name!r}, row {error.row}")
+
+    def _fit(self, spec: TensorSpec, shape: Shape) -> Shape:
+        dims = self.signature.dims(spec)
         fitted = fit_row(shape, dims)
-        if fitted is None and spec.name in self.pad:  # padding can fill up a fixed size too
-            fitted = fit_row(shape, tuple(1 if dim == 1 else -1 for dim in dims))
-            fitted = (
-                None if fitted is None or any(0 < d < size for size, d in zip(fitted, dims, strict=True)) else fitted
-            )
+        if fitted is None and spec.name in self.pad:
+            fitted = padding.fit_short_row(shape, dims)
         if fitted is None:
             raise misfit(shape, dims, "axis 0 to count rows, each of shape")
         return fitted
 
-    def _groups(self, window: dict[TensorSpec, Column], count: int, sort: bool) -> list[Sequence[int]]:
-        """The rows that can share a batch, longest first where length costs time."""
-        ragged = {spec: column for spec, column in window.items() if isinstance(column, list)}
+    def _longest_first(self, window: dict[TensorSpec, Column], count: int) -> Sequence[int]:
+        """An order in which rows of like length meet, so that a batch has little padding and no one long text."""
         lengths = np.zeros(count, np.int64)
-        for spec, column in window.items() if sort else ():
-            if spec in ragged and spec.name in self.pad:
+        for spec, column in window.items():
+            if isinstance(column, list) and spec.name in self.pad:
                 lengths += [row.size for row in column]
-            elif spec.datatype == "BYTES" and isinstance(column, np.ndarray):
+            elif isinstance(column, np.ndarray) and spec.datatype == "BYTES":
                 lengths += np.fromiter(map(len, column.flat), np.int64, column.size).reshape(count, -1).sum(axis=1)
-        order = np.argsort(-lengths, kind="stable").tolist() if lengths.any() else range(count)
-        exact = [column for spec, column in ragged.items() if spec.name not in self.pad]
-        alike = [column for spec, column in window.items() if spec.name in self.signature.shape_inputs]
-        if not exact and not alike:
+        return np.argsort(-lengths, kind="stable").tolist() if lengths.any() else range(count)
+
+    def _groups(self, window: dict[TensorSpec, Column], order: Sequence[int]) -> list[Sequence[int]]:
+        """The rows that can share a batch: they agree in each shape that is not padded, and in each shape input."""
+        unpadded = [column for spec, column in window.items() if isinstance(column, list) and spec.name not in self.pad]
+        shape_inputs = [column for spec, column in window.items() if spec.name in self.signature.shape_inputs]
+        if not unpadded and not shape_inputs:
             return [order]
-        groups: dict[Any, list[int]] = {}
+        groups: dict[Hashable, list[int]] = {}
         for row in order:
-            key = (*(column[row].shape for column in exact), *(column[row].tobytes() for column in alike))
-            groups.setdefault(key, []).append(row)
+            shapes = tuple(column[row].shape for column in unpadded)
+            values = tuple(column[row].tobytes() for column in shape_inputs)
+            groups.setdefault((shapes, values), []).append(row)
         return list(groups.values())
 
     def _batch(self, window: dict[TensorSpec, Column], rows: Sequence[int], offset: int) -> Batch:
         batch = Batch(np.asarray(rows) + offset, {}, {})
         for spec, column in window.items():
             if isinstance(column, np.ndarray):
-                batch.arrays[spec.name] = column[slice(rows.start, rows.stop) if isinstance(rows, range) else rows]
-            elif spec.name not in self.pad:
-                batch.arrays[spec.name] = np.stack([column[row] for row in rows])
+                batch.arrays[spec.name] = column[_as_index(rows)]
+                continue
+            chosen = [column[row] for row in rows]
+            if spec.name in self.pad:
+                batch.shapes[spec.name] = [row.shape for row in chosen]
+                batch.arrays[spec.name] = padding.padded(chosen, spec, self.signature.dims(spec), self.pad[spec.name])
             else:
-                batch.shapes[spec.name] = shapes = [column[row].shape for row in rows]
-                shape = np.max([*shapes, self.signature.dims(spec)], axis=0)
-                try:
-                    value = tensors.convert(self.pad[spec.name], spec.datatype)
-                except InputError as error:
-                    raise error.about(f"pad= for input {spec.name!r}") from None
-                batch.arrays[spec.name] = padded = np.full((len(rows), *shape), value, value.dtype)
-                for place, row in enumerate(rows):
-                    padded[place, ...][tuple(slice(size) for size in column[row].shape)] = column[row]
+                batch.arrays[spec.name] = np.stack(chosen)
         return batch
 
 
-def _is_one_value(spec: TensorSpec, column: Any) -> bool:
+def _is_one_value(spec: TensorSpec, column: object) -> bool:
     """Whether what was given for a shape input is one shape, and not a shape for each row."""
     if not isinstance(column, list | tuple | np.ndarray) or not len(column):
         return False
     return np.ndim(column[0]) == 0 and spec.shape in ((len(column),), (-1,))
+
+
+def _as_index(rows: Sequence[int]) -> slice | Sequence[int]:
+    """A slice where one will do, since that copies nothing."""
+    return slice(rows.start, rows.stop) if isinstance(rows, range) else rows
+
+
+def _cut(group: Sequence[int], size: int, row_bytes: np.ndarray, most_bytes: int | None) -> Iterator[Sequence[int]]:
+    """A group's rows, `size` at a time, or fewer where they would pass `most_bytes`."""
+    start = 0
+    while start < len(group):
+        rows = group[start : start + size]
+        if most_bytes:
+            largest = max(int(row_bytes[_as_index(rows)].max()), 1)
+            rows = rows[: max(most_bytes // largest, 1)]
+        yield rows
+        start += len(rows)
 
 
 def _within(sizes: Iterator[int], most_bytes: int, step: int) -> np.ndarray:

@@ -7,14 +7,15 @@ import itertools
 import time
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from ..errors import ModelChanged, ModelCrashed, ModelError, NotFoundError, UnavailableError, WorkbenchError
 from ..wire.seam import Call
 from . import versions
-from .answers import Answers, trimmed
+from .answers import Answers
+from .batch import Batch, Column
 from .caller import Caller
-from .rows import Batch, Rows
+from .padding import trimmed
+from .rows import Rows
 
 
 @dataclass
@@ -23,7 +24,7 @@ class Job:
     call: Call
     size: int  # rows in a batch; it falls if the model refuses that many
     most_bytes: int | None
-    trim: tuple[str, ...]
+    trim: dict[str, str | None]  # the outputs to cut, each with the input that it follows, if that was named
     concurrency: int
     retries: int
     timeout: float
@@ -72,19 +73,25 @@ class Sender:
             yield batch[start : start + size]
 
     def _store(self, batch: Batch, raw: object) -> None:
-        job, answers, batching, count = self._job, self._answers, self._rows.signature.batching, len(batch)
+        job, answers = self._job, self._answers
+        batching, count = self._rows.signature.batching, len(batch)
         reply = self._caller.decode(raw, job.call, count if batching else None)
         if answers.version not in (None, reply.version):
             job.call = job.call._replace(version=answers.version or "")  # the rest go to the version that began
             raise UnavailableError(f"version {reply.version} answered in place of version {answers.version}.")
-        outputs: dict[str, Any] = {}
+        outputs: dict[str, Column] = {}
         for name, array in reply.outputs.items():
             if not batching or (count == 1 and array.shape[:1] != (1,)):
                 array = array[None]
             elif array.shape[:1] != (count,):
                 raise ModelError(f"output {name!r} has the shape {list(array.shape)} for a batch of {count} rows.")
-            outputs[name] = trimmed(self._rows, batch, name, array) if name in job.trim and batch.shapes else array
+            if name in job.trim and batch.shapes:
+                outputs[name] = trimmed(self._rows.signature, batch, name, array, job.trim[name])
+            else:
+                outputs[name] = array
         answers.put(batch.index, outputs)
+        if answers.first_reply is None:
+            answers.first_reply = (batch, reply.outputs)
         answers.version = reply.version
 
     def _recover(self, batch: Batch, error: WorkbenchError, waited: bool) -> None:
@@ -133,11 +140,8 @@ class Sender:
         while True:
             if isinstance(error, NotFoundError):
                 versions.require_served(self._caller, self._job.call.version)
-            if (
-                isinstance(error, NotFoundError)
-                and time.monotonic() < loading_until
-                and versions.is_loading(self._caller)
-            ):
+            may_be_loading = isinstance(error, NotFoundError) and time.monotonic() < loading_until
+            if may_be_loading and versions.is_loading(self._caller):
                 time.sleep(0.1)
             elif isinstance(error, UnavailableError | NotFoundError) and retries < self._job.retries:
                 time.sleep(min(0.25 * 2**retries, 4))

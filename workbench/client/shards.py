@@ -7,13 +7,15 @@ import math
 import pickle
 import time
 from collections.abc import Generator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ..errors import DeadlineError, WorkbenchError
+from ..wire.seam import Arrays
 from . import versions
 from .answers import Answers
+from .batch import Batch, Column
 from .executors import Tasks
 from .rows import Rows
 from .sender import Job, Sender
@@ -25,8 +27,9 @@ class _Shard(NamedTuple):
     """What a worker sends back for its stretch of rows."""
 
     rows: np.ndarray
-    outputs: dict[str, Any]
+    outputs: dict[str, Column]
     version: str | None
+    first_reply: tuple[Batch, Arrays] | None
     size: int
     refusal: str
     failure: WorkbenchError | None
@@ -38,12 +41,15 @@ def spread(job: Job, rows: Rows, answers: Answers, executor: object) -> Generato
         workers = len(tasks.workers)
         most_rows = min(math.ceil(rows.count / (4 * workers) / job.size) * job.size, _MOST_ROWS)
         spans = (span for span, _ in rows.spans(most_rows, _MOST_BYTES))
-        failure, longest_wait, heard = None, 0.0, time.monotonic()
+        failure = None
+        longest_wait = 0.0
+        heard = time.monotonic()
         while True:
             while not failure and tasks.pending < 2 * workers and (span := next(spans, None)):
                 batches = math.ceil((span.stop - span.start) / job.size)
                 longest_wait = max(longest_wait, job.timeout * (batches + 2))
-                tasks.submit(pickle.dumps((job, rows.part(span), rows.pad, span.start)))
+                is_early = answers.first_reply is None
+                tasks.submit(pickle.dumps((job, rows.part(span), rows.pad, span.start, is_early)))
             if not tasks.pending:
                 break
             for outcome in tasks.wait(0.1).values():
@@ -65,11 +71,12 @@ def _merge(job: Job, answers: Answers, shard: _Shard) -> WorkbenchError | None:
             return versions.replaced(answers.version, shard.version)
         answers.put(shard.rows, shard.outputs)
         answers.version = shard.version
+        answers.first_reply = answers.first_reply or shard.first_reply
     return shard.failure
 
 
 def _run_shard(packed: bytes) -> _Shard:
-    job, part, pad, first = pickle.loads(packed)
+    job, part, pad, first, is_early = pickle.loads(packed)
     failure = None
     with contextlib.closing(job.caller.endpoint):
         rows = Rows(job.caller.signature, [part], pad, first)
@@ -79,4 +86,5 @@ def _run_shard(packed: bytes) -> _Shard:
                 pass
         except WorkbenchError as error:
             failure = error
-    return _Shard(*answers.finished_rows(), answers.version, job.size, job.refusal, failure)
+    first_reply = answers.first_reply if is_early else None  # only one is needed
+    return _Shard(*answers.finished_rows(), answers.version, first_reply, job.size, job.refusal, failure)

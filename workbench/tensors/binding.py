@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import keyword
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from .. import tensors
 from ..errors import InputError, WorkbenchError, nearest, unknown
 from .shapes import Shape
 from .specs import Specs, TensorSpec
+from .tables import as_pandas
 
 
 def split_keywords(
@@ -30,24 +31,33 @@ def split_keywords(
     return named, {name: value for name, value in keywords.items() if name not in named}
 
 
-def _is_table(value: Any) -> bool:
-    return hasattr(value, "columns") and hasattr(value, "iloc")
+def _column_names(value: object) -> list[Hashable] | None:
+    """The names in a table or in a named tuple, or None for any other value."""
+    if isinstance(value, tuple):
+        return list(value._fields) if hasattr(value, "_fields") else None
+    if hasattr(value, "column_names"):  # pyarrow
+        return list(value.column_names)
+    return list(value.columns) if hasattr(value, "columns") else None
 
 
 def has_names(inputs: Specs, value: Any) -> bool:
-    """Whether a lone value is a dict or a table of inputs. Else a table's columns are the features of one input."""
+    """Whether a lone value holds inputs by name. If not, a table's columns are the features of one input."""
     if type(value) is np.ndarray:
         return False
-    if _is_table(value):
-        return len(inputs) > 1 or any(name in inputs.names for name in value.columns)
-    return isinstance(value, Mapping)
+    names = _column_names(value)
+    if names is None:
+        return isinstance(value, Mapping)
+    return len(inputs) > 1 or any(name in inputs.names for name in names)
 
 
 def named_values(inputs: Specs, value: Any) -> Mapping[str, Any]:
-    if _is_table(value):
-        return {name: value[name] for name in input_columns(inputs, list(value.columns))}
-    mapping: Mapping[str, Any] = value
-    return mapping
+    """The inputs in a value for which `has_names` holds."""
+    names = _column_names(value)
+    if names is None:
+        mapping: Mapping[str, Any] = value
+        return mapping
+    by_name = value._asdict() if hasattr(value, "_asdict") else as_pandas(value)
+    return {name: by_name[name] for name in input_columns(inputs, names)}
 
 
 def input_columns(inputs: Specs, columns: Sequence[Any]) -> list[str]:

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..errors import InputError, RaggedError
 from .datatypes import DTYPES
+from .tables import as_pandas
 
 Buffer = bytes | bytearray | memoryview
 
@@ -25,8 +26,10 @@ def as_array(value: Any, datatype: str = "FP64") -> np.ndarray:
             return as_array(value.tolist(), datatype)  # a column of rows
         return np.asarray(value)
     if hasattr(value, "detach"):
+        refuse_sparse(value)
         value = value.detach().cpu()
         return (value.float() if "bfloat16" in str(value.dtype) else value).numpy()
+    value = as_pandas(value)
     if hasattr(value, "iloc"):
         # Columns of several types, and integers with gaps, would otherwise meet in float64 and lose digits.
         kinds = set(value.dtypes) if value.ndim == 2 else {value.dtype}
@@ -44,6 +47,11 @@ def as_array(value: Any, datatype: str = "FP64") -> np.ndarray:
     if isinstance(value, list | tuple) and _loses_values(value, array, datatype):
         return np.array(value, dtype=object)
     return np.array(value, dtype=object) if array.dtype.kind in "SU" else array  # numpy's own text drops NULs
+
+
+def refuse_sparse(value: object) -> None:
+    if "sparse" in str(getattr(value, "layout", "")):
+        raise InputError("Triton takes no sparse tensors. Pass data.to_dense().")
 
 
 def _levels(nested: Sequence[Any], count: int) -> Iterator[Sequence[Any]]:

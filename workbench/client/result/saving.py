@@ -17,7 +17,7 @@ import numpy as np
 from ... import tensors
 from ..._helpers import files
 from ..._helpers.files import StrPath
-from ...errors import FileError, InputError
+from ...errors import InputError
 
 # NumPy pads every string to the longest, at four bytes a character. Past both limits, text is stored unpadded.
 _PADDED_BYTES, _PADDED_RATIO = 2**22, 64
@@ -53,14 +53,12 @@ def is_ragged(array: np.ndarray) -> bool:
 
 
 def check_path(path: StrPath) -> Path:
-    local = files.local_path(path)
+    local = files.file_path(path)
     if _ending(local) not in _WRITERS:
         raise InputError(
             f"{local}: a result cannot be saved as {_ending(local)}. "
             "Name the file .npz, .npy, .csv or .json, or .bin for raw bytes."
         )
-    if local.is_dir():
-        raise FileError(f"{local} is a folder. Name a file in it, such as {local / 'result.npz'}.")
     return local
 
 

@@ -7,7 +7,6 @@ import tokenize
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -32,7 +31,13 @@ def read_numpy(path: Path, target: Target) -> Part:
     """One array, or an archive of them."""
     try:
         loaded = np.load(path, mmap_mode="r", allow_pickle=False)  # mapping it holds the header to the file's size
-        if isinstance(loaded, np.ndarray):
+        if isinstance(loaded, np.memmap):
+            extra = path.stat().st_size - loaded.offset - loaded.nbytes
+            if extra:
+                raise FormatError(
+                    f"{extra} more bytes follow its array, as when np.save is called several times on one open "
+                    "file. Save one array with all the rows."
+                )
             spec = target.one()
             return Part({spec.name: target.rows(spec, np.array(loaded))})
         with loaded:
@@ -47,8 +52,9 @@ def read_numpy(path: Path, target: Target) -> Part:
         raise FormatError(f"it is not a NumPy file, or it is cut short ({str(error).partition('.')[0]}).") from None
 
 
-def _read_archive(archive: Any, target: Target) -> Part:
-    if sum(entry.file_size for entry in archive.zip.infolist()) > MAX_BYTES:
+def _read_archive(archive: np.lib.npyio.NpzFile, target: Target) -> Part:
+    entries = archive.zip.infolist() if archive.zip else []
+    if sum(entry.file_size for entry in entries) > MAX_BYTES:
         raise FileError(f"it unpacks to more than the limit of {MAX_BYTES // 2**30} GiB.")
     members = _members(archive.files, target)
     part = Part({})

@@ -1,0 +1,113 @@
+"""Noticing that a model was swapped during a `map`, when its replies do not say so.
+
+An ensemble's replies do not name its steps' versions, and a version can be loaded again from other files.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from ..errors import ModelChanged, WorkbenchError
+from ..wire.management import Management
+from ..wire.seam import Arrays
+from . import versions
+from .answers import Answers
+from .batch import Batch
+from .caller import Caller
+
+_COUNTER_LAG_SECONDS = 0.01  # Triton counts a request just after it has answered it
+_TOLERANCE = 1e-3  # of an output's largest value, for arithmetic that varies with the batch that a row is run in
+
+
+class ReloadWatch:
+    """Asks the server about once a second. Rows count as confirmed once a check after them has passed."""
+
+    def __init__(
+        self, caller: Caller, management: Management, answers: Answers, send_again: Callable[[Batch], Arrays]
+    ) -> None:
+        self._caller = caller
+        self._management = management
+        self._answers = answers
+        self._send_again = send_again
+        steps = management.all_steps(caller.description, versions.ASK_SECONDS)
+        pinned = {step.model: step.version for step, _ in steps}
+        self._models = [caller.name, *pinned]
+        latest = {name: versions.latest(caller, name) for name, version in pinned.items() if not version}
+        self._step_versions = {name: version for name, version in latest.items() if version}
+        self._counts, self._counted_rows = self._read_counts(), 0
+        self._confirmed = np.zeros(len(answers.done), bool)
+        self._due = time.monotonic() + 1
+
+    def check(self, now: bool = False) -> None:
+        """Raise if the model has changed, and take back the rows that may have come from the new one."""
+        started = time.monotonic()
+        if not now and started < self._due:
+            return
+        try:
+            if self._steps_are_the_same() and self._answers_are_the_same():
+                self._confirmed[:] = self._answers.done
+        except ModelChanged:
+            self._answers.done[:] = self._confirmed
+            raise
+        self._due = time.monotonic() + max(1, 20 * (time.monotonic() - started))
+
+    def _steps_are_the_same(self) -> bool:
+        """False if the server did not say."""
+        latest = {name: versions.latest(self._caller, name) for name in self._step_versions}
+        for name, version in self._step_versions.items():
+            if latest[name] not in ("", version):
+                raise versions.replaced(version, latest[name]).about(f"step {name!r}")
+        return all(latest.values())
+
+    def _answers_are_the_same(self) -> bool:
+        """False if the server did not say. A reload starts the counters again, and the first batch then goes again."""
+        rows, counts = self._answers.finished, self._read_counts()
+        if self._fall_short(counts, rows):
+            time.sleep(_COUNTER_LAG_SECONDS)
+            counts = self._read_counts()
+        if self._fall_short(counts, rows) and self._answers.first_reply:
+            batch, before = self._answers.first_reply
+            try:
+                after = self._send_again(batch)
+                # A model whose answers are random differs from itself too.
+                changed = not _alike(before, after) and _alike(after, self._send_again(batch))
+            except WorkbenchError:
+                return False
+            if changed:
+                raise ModelChanged(
+                    "the same rows get other answers than when the call began. The model was loaded again from "
+                    "other files, or the server's replicas differ. Run it again."
+                )
+        if any(name not in counts for name in self._counts):
+            return False
+        self._counts, self._counted_rows = counts, rows
+        return True
+
+    def _fall_short(self, counts: Mapping[str, int], rows: int) -> bool:
+        """Whether a model has counted fewer rows since the last check than it has answered."""
+        answered = rows - self._counted_rows
+        return any(counts[name] < before + answered for name, before in self._counts.items() if name in counts)
+
+    def _read_counts(self) -> dict[str, int]:
+        """The rows that each model has run since it was loaded, where the server tells."""
+        counts = {}
+        for name in self._models:
+            with contextlib.suppress(WorkbenchError):
+                statistics = self._management.statistics(name, timeout=versions.ASK_SECONDS)
+                counts[name] = sum(version.counts["inferences"] for version in statistics)
+        return counts
+
+
+def _alike(first: Arrays, second: Arrays) -> bool:
+    return first.keys() == second.keys() and all(_close(first[name], second[name]) for name in first)
+
+
+def _close(first: np.ndarray, second: np.ndarray) -> bool:
+    if first.shape != second.shape or first.dtype.kind != "f":
+        return np.array_equal(first, second)
+    largest = float(np.abs(first[np.isfinite(first)]).max(initial=0))
+    return np.allclose(first, second, rtol=0, atol=_TOLERANCE * largest, equal_nan=True)
