@@ -197,6 +197,29 @@ def test_torchscript_goes_through_the_same_probe(tmp_path):
     np.testing.assert_allclose(answers[1], net(torch.from_numpy(-x)).detach(), atol=1e-5)
 
 
+class Trims(torch.nn.Module):
+    def forward(self, x):
+        return x[:, : int((x != 0).sum(1).max())].float().mean(1, keepdim=True)
+
+
+class Fills(torch.nn.Module):
+    def forward(self, x):
+        return torch.where(x.isnan(), x.nanmean(0, keepdim=True), x)
+
+
+@pytest.mark.parametrize(
+    ("net", "rows"),
+    [(Trims(), np.array([[1, 2, 0, 0], [3, 4, 5, 6]])), (Fills(), np.array([[np.nan, 1], [5, 1]], "f4"))],
+)
+def test_rows_with_padding_or_missing_values_get_their_lone_answers(tmp_path, net, rows):
+    file = frameworks.script(net, tmp_path / "m.pt")
+    with pytest.warns(wb.WorkbenchWarning, match="batching is off"):
+        model = wb.local(file, 1, example=np.ones_like(rows[:1]))
+    with model:
+        answers = model.map(rows[:, None])["OUTPUT__0"]
+    np.testing.assert_array_equal(answers, [net(torch.from_numpy(row[None])) for row in rows])
+
+
 def test_paddle_is_probed_in_a_child_process(paddles):
     script = (
         "import sys, workbench as wb; print(wb.Config.from_model(sys.argv[1]).max_batch_size, 'paddle' in sys.modules)"

@@ -12,7 +12,6 @@ from test_batching import graph
 from torch import Tensor
 
 import workbench as wb
-from workbench.engines import batching
 
 X = np.ones((2, 4), "f4")
 
@@ -105,7 +104,7 @@ def test_a_scalar_that_only_a_run_shows(tmp_path):
     with wb.local(tmp_path / "m", 1) as model:
         for attempt in (
             lambda: wb.Config.from_model(file, example=X),
-            lambda: batching.check(config.to_dict(), "pytorch", file, chosen=True),
+            lambda: wb.Repository(tmp_path / "models").add("m", file, config=config),
             lambda: model.infer(X),
         ):
             with pytest.raises(wb.ConfigError, match="0-d tensor"):

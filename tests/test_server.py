@@ -184,26 +184,31 @@ def test_offline_the_errors_say_what_to_fetch(tmp_path, monkeypatch):
 def test_a_python_model_serves_where_workbench_cannot_be_imported(repo, tmp_path, monkeypatch):
     """An installed server, through executable=, whose Python has numpy and nothing else."""
     source = """
-        import importlib.util
+        from importlib.util import find_spec
         def infer(x):
             print("é")
-            return x + (importlib.util.find_spec("workbench") is None)
+            return x + (find_spec("workbench") is None and find_spec("stray") is None)
     """
     zoo.add_python(repo, "plain", source, zoo.X, zoo.Y)
     (home := tmp_path / "stock").mkdir()
     command, variables = runtime.lay_out(home)
-    next(home.glob("python/lib/*/site-packages/workbench.pth")).write_text(str(home / "runtime"))
+    (packages,) = home.glob("python/lib/*/site-packages")
+    (packages / "workbench.pth").write_text(str(home / "runtime"))
+    (packages / "workbench").unlink()
     settings = " ".join(f"{name}='{value}'" for name, value in variables.items())
     (program := tmp_path / "tritonserver").write_text(
-        f'#!/bin/sh\ncd /\nexec env -u PYTHONPATH {settings} {" ".join(command)} "$@"\n'
+        f'#!/bin/sh\nexec env -u PYTHONPATH {settings} {" ".join(command)} "$@"\n'
     )
     program.chmod(0o755)
     monkeypatch.setenv("HOME", str(tmp_path))
-    server = wb.serve("~/models", executable="~/tritonserver", arguments=zoo.FAST)
+    monkeypatch.chdir(tmp_path)
+    Path("stray.py").touch()
+    server = wb.serve("~/models", executable="~/tritonserver", arguments=[*zoo.FAST, "--log-file", "own.log"])
     with server, wb.connect(server.http_url) as client:
         assert client["plain"].infer(ROW)["y"].tolist() == [[2, 3, 4, 5]]
         assert "é" in server.log
         assert server.executable == program
+        assert Path("own.log").exists()
 
 
 @pytest.fixture(scope="module")

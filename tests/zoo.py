@@ -36,6 +36,7 @@ def add_python(repo, name, source, inputs, outputs, **options):
     source = "import os, time\nimport numpy as np\nimport triton_kit as kit\n" + textwrap.dedent(source)
     file = repo.path.parent / f"{name}.py"
     file.write_text(source if "TritonPythonModel" in source else f"{source}\nTritonPythonModel = kit.model(infer)\n")
+    options.setdefault("max_batch_size", 32)  # spares the batching probe its process
     return repo.add(name, file, inputs=inputs, outputs=outputs, **options)
 
 

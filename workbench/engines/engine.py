@@ -6,6 +6,7 @@ import contextlib
 import json
 import traceback
 from collections.abc import Generator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,8 @@ class ProcessEngine(Engine):
     """A model file in a child process, for a runtime that holds the GIL."""
 
     def __init__(self, backend: str, file: Path, config: dict[str, Any], threads: int) -> None:
-        self._worker = Worker(backend, file, _names(config, "input"), _names(config, "output"), threads)
+        inputs, outputs = _names(config, "input"), _names(config, "output")
+        self._worker = Worker(partial(frameworks.load, backend, file, inputs, outputs, threads))
 
     def run(self, call: Call, arrays: Arrays, timeout: float) -> Arrays:
         return self._worker.run(arrays, timeout)

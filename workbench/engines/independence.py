@@ -92,6 +92,18 @@ class Experiment:
         self.responsive.update(name for name, array in seen.items() if _differs_by_row(array))
         return answers
 
+    def interleave(self, gapped: Arrays, whole: Arrays, whole_answers: Arrays) -> None:
+        """Run rows that have gaps among their like, and then in turn with whole rows."""
+        answers = self.answers(gapped)
+        if any(whole_answers[name].shape != array.shape for name, array in answers.items()):
+            raise RowsMix("the shape of its outputs depends on the values of all rows in a batch")
+        from_whole = np.arange(count_rows(whole)) % 2 == 1
+        blended = self.answers(_blend(gapped, whole, from_whole))
+        for name, expected in _blend(answers, whole_answers, from_whole).items():
+            if not _same(blended[name], expected):
+                self._require_repeatable(whole, whole_answers)
+                raise RowsMix(f"a row of output {name!r} changes with padding or missing values in its batch")
+
     def _require_repeatable(self, batch: Arrays, answers: Arrays) -> None:
         for name, array in self.answers(batch).items():
             if not _same(array, answers[name]):
@@ -117,7 +129,9 @@ def _same(got: np.ndarray, expected: np.ndarray) -> bool:
     if got.shape != expected.shape or got.dtype.kind != "f":
         return False
     typical = np.median(np.abs(_finite(expected)), axis=0)
-    return bool(np.isclose(got.astype(np.float64), expected, 1e-5, 1e-5 * typical, equal_nan=True).all())
+    # Not np.isclose: in numpy 1.x, which the local Triton has, it fails on NaN if `atol` is an array.
+    near = np.abs(got.astype(np.float64) - expected) <= 1e-5 * (np.abs(_finite(expected)) + typical)
+    return bool((near | (got == expected) | (np.isnan(got) & np.isnan(expected))).all())
 
 
 def _close(got: np.ndarray, expected: np.ndarray, seen: np.ndarray) -> bool:

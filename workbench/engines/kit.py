@@ -13,8 +13,11 @@ stock server.
 
 from __future__ import annotations
 
+import functools
 import inspect
 import json
+import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -108,9 +111,11 @@ class Model:
 
     def path(self, name: str) -> Path:
         """A file of the model's own, from its version folder or else its model folder."""
+        # Triton may run Python with ASCII file names, in which case the UTF-8 bytes must be escaped.
+        spelt = os.fsdecode(os.fspath(name).encode(errors="surrogateescape"))
         for folder in (self.folder, self.folder.parent):
-            if (folder / name).exists():
-                return folder / name
+            if (folder / spelt).exists():
+                return folder / spelt
         raise FileNotFoundError(f"{name} is not in {self.folder}. Pass it to Repository.add in files=.")
 
     # The rest is the kit's own. `start`, `answer` and `replies` need no Triton, so `workbench.local` calls them too.
@@ -120,10 +125,8 @@ class Model:
         self.parameters = {key: value.get("string_value", "") for key, value in config.get("parameters", {}).items()}
         self.decoupled = bool(config.get("model_transaction_policy", {}).get("decoupled"))
         self._batching = int(config.get("max_batch_size", 0)) > 0
-        sequence = config.get("sequence_batching", {})
-        states = sequence.get("state", [])
-        self.input_names = [tensor["name"] for tensor in config.get("input", []) + sequence.get("control_input", [])]
-        self.input_names += [state["input_name"] for state in states]
+        self.input_names = input_names(config)
+        states = config.get("sequence_batching", {}).get("state", [])
         self.outputs = {state["output_name"]: state for state in states}
         self.outputs = {tensor["name"]: tensor for tensor in config.get("output", [])} | self.outputs
         self._dtypes = {name: _dtype(tensor["data_type"]) for name, tensor in self.outputs.items()}
@@ -137,13 +140,7 @@ class Model:
         """The argument of `infer` that takes each input."""
         if not hasattr(self, "infer"):
             raise TypeError("the model must define infer(self, ...) or handle(self, request).")
-        parameters = inspect.signature(self.infer).parameters
-        if any(p.kind is p.VAR_KEYWORD for p in parameters.values()) or parameters.keys() >= set(self.input_names):
-            return {name: name for name in self.input_names}
-        pairs = dict(zip(self.input_names, parameters, strict=False))
-        if len(pairs) < len(self.input_names) or any(a != b and a in parameters for a, b in pairs.items()):
-            raise TypeError(f"infer() takes {list(parameters)}, which does not match the inputs {self.input_names}.")
-        return pairs
+        return bind_arguments(self.input_names, inspect.signature(self.infer))
 
     def _run(self, request: Request) -> Any:
         if hasattr(self, "handle"):
@@ -165,6 +162,11 @@ class Model:
                     f"the model must return {list(self.outputs)}, got {len(parts)} value(s) in a "
                     f"{type(answer).__name__}. Only a decoupled model may yield."
                 )
+            if hasattr(answer, "_fields"):  # a named tuple
+                fields = _pair(tuple(self.outputs), answer._fields)
+                if fields is None:
+                    raise TypeError(f"the model must return {list(self.outputs)}, got {list(answer._fields)}.")
+                parts = tuple(getattr(answer, fields[name]) for name in self.outputs)
             answer = dict(zip(self.outputs, parts, strict=True))
         if answer.keys() - self.outputs.keys() or (len(answer) < len(self.outputs) and not self.decoupled):
             raise TypeError(f"the model must return {list(self.outputs)}, got {list(answer)}.")
@@ -297,6 +299,93 @@ class Model:
         for path in (home.resolve(), home):  # where the server keeps the model means nothing to a client
             text = text.replace(f"{path}/", f"{name}/")
         return f"model {name!r}: {text}".encode(errors="backslashreplace").decode()
+
+
+def input_names(config: Mapping[str, Any]) -> list[str]:
+    """All that a model is given: its inputs, and a sequence's controls and states."""
+    sequence = config.get("sequence_batching", {})
+    names = [tensor.get("name", "") for tensor in [*config.get("input", ()), *sequence.get("control_input", ())]]
+    return names + [state.get("input_name", "") for state in sequence.get("state", ())]
+
+
+def bind_arguments(inputs: Sequence[str], signature: inspect.Signature) -> dict[str, str]:
+    """The argument that takes each input: by name as far as the names tell, and by place if they say nothing."""
+    parameters = signature.parameters.values()
+    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    arguments = [each.name for each in named]
+    pairs: dict[str, str] | None
+    if set(inputs) <= set(arguments):
+        pairs = {name: name for name in inputs}
+    elif any(each.kind is each.VAR_KEYWORD for each in parameters):
+        spare = {_letters(argument): argument for argument in arguments if argument not in inputs}
+        pairs = {name: name if name in arguments else spare.pop(_letters(name), name) for name in inputs}
+    else:
+        # A later argument is a setting with a default, unless it is named for an input.
+        spellings = {_letters(name) for name in inputs}
+        later = [argument for argument in arguments[len(inputs) :] if _letters(argument) in spellings]
+        pairs = _pair(tuple(inputs), (*arguments[: len(inputs)], *later))
+    required = {each.name for each in named if each.default is each.empty}
+    if pairs is None or not required <= set(pairs.values()):
+        raise TypeError(
+            f"infer() takes {arguments}, which does not match the inputs {list(inputs)}. "
+            "Name each argument after its input."
+        )
+    return pairs
+
+
+@functools.lru_cache
+def _pair(tensors: tuple[str, ...], names: tuple[str, ...]) -> dict[str, str] | None:
+    """The Python name that stands for each tensor, or None if that is in doubt."""
+    if len(names) < len(tensors):
+        return None
+    # Numbers tell tensors apart only if both sides count alike: x1, x2 may well stand for INPUT0, INPUT1.
+    same_numbers = set(re.findall(r"\d+", " ".join(tensors))) == set(re.findall(r"\d+", " ".join(names)))
+    likeness = {(tensor, name): _likeness(tensor, name, same_numbers) for tensor in tensors for name in names}
+
+    by_name: dict[str, str] = {}
+    candidates = dict(likeness)
+    for (tensor, name), score in sorted(likeness.items(), key=lambda item: -item[1]):
+        rivals = {pair: other for pair, other in candidates.items() if pair[0] == tensor or pair[1] == name}
+        if score and rivals.pop((tensor, name), 0) and all(other < score for other in rivals.values()):
+            by_name[tensor] = name
+            candidates = {pair: other for pair, other in candidates.items() if pair[0] != tensor and pair[1] != name}
+    if len(by_name) == len(tensors):
+        return by_name
+
+    by_place = dict(zip(tensors, names, strict=False))
+    name_scores = {name: likeness[tensor, name] for tensor, name in by_place.items()}
+    for (tensor, name), score in likeness.items():
+        if score > likeness[tensor, by_place[tensor]] and score > name_scores.get(name, 0):
+            return None
+    initials = [tensor[:1].lower() for tensor in tensors]
+    if list(names) != initials and sorted(names) == sorted(initials):  # such as k, q for query, key
+        return None
+    return by_place
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).casefold()
+
+
+def _likeness(tensor: str, name: str, with_numbers: bool) -> float:
+    """3 for equal names, 2 for equal but for letter case and punctuation, else the share of words in common."""
+    if tensor == name:
+        return 3
+    if _letters(tensor) == _letters(name):
+        return 2
+    pattern = r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|\d+" if with_numbers else r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])"
+    ours = [word.lower() for word in re.findall(pattern, tensor)]
+    theirs = [word.lower() for word in re.findall(pattern, name)]
+    shared = sum(any(_same_word(word, other) for other in theirs) for word in ours)
+    return shared / max(len(ours), len(theirs), 1)
+
+
+def _same_word(first: str, second: str) -> bool:
+    """Whether they are equal, or one abbreviates the other, as img does image."""
+    short, long = sorted((first, second), key=len)
+    if len(short) < 3 or not short.isalpha():
+        return short == long
+    return re.match(".*".join(short), long) is not None
 
 
 def _copied(arrays: Arrays) -> Arrays:

@@ -24,7 +24,8 @@ from typing import Any
 
 from . import kit
 
-_SHARED = {*sys.stdlib_module_names, "__main__", "numpy", "triton_kit", "workbench"}
+# No module of a model can take one of these names.
+SHARED = {*sys.stdlib_module_names, "__main__", "numpy", "triton_kit", "workbench"}
 _loading = threading.RLock()
 
 
@@ -42,7 +43,7 @@ def _module_names(folder: str) -> set[str]:
     sys.path_importer_cache.pop(folder, None)  # its listing may be from before the files were written
     names = {module.name for module in pkgutil.iter_modules([folder])}
     names |= {file.parent.name for file in Path(folder).glob("*/*.py")}
-    return {name for name in names if name.isidentifier()} - _SHARED
+    return {name for name in names if name.isidentifier()} - SHARED
 
 
 class _SourceLoader(SourceFileLoader):
@@ -86,6 +87,8 @@ class ModelCode(importlib.abc.MetaPathFinder):
         self._home = file.parents[1 if in_version else 0].resolve()
         self._folders = [str(folder) for folder in file.parents[: 2 if in_version else 1]]
         self._names = {name for folder in self._folders for name in _module_names(folder)}
+        self._working_folder = Path.cwd() if in_version else None  # a loose file is not yet held to a server's rules
+        self._allowed = set(SHARED)  # names that were seen not to come from the working folder
         self._path: list[str] | None = None  # `sys.path` as last seen, while the model loads
         self._builtins = vars(builtins) | {"__import__": self._import}
         self._importlib = ModuleType("importlib")
@@ -110,7 +113,26 @@ class ModelCode(importlib.abc.MetaPathFinder):
     def import_module(self, name: str, package: str | None = None) -> ModuleType:
         """`importlib.import_module`, as the model sees it."""
         self._adopt_folders()
-        return importlib.import_module(f"{self._package}.{name}" if self.owns(name) else name, package)
+        if self.owns(name):
+            return importlib.import_module(f"{self._package}.{name}", package)
+        self._refuse_working_folder(name)
+        return importlib.import_module(name, package)
+
+    def _refuse_working_folder(self, name: str) -> None:
+        """A served model cannot import from the notebook's working folder, so this one cannot either."""
+        top = name.partition(".")[0]
+        if self._working_folder is None or not top or top in self._allowed or self.owns(top):
+            return
+        places = [self._working_folder / top, self._working_folder / f"{top}.py"]
+        spec = importlib.util.find_spec(top) if any(place.exists() for place in places) else None
+        if spec is not None:
+            found = Path(next(iter(spec.submodule_search_locations or ()), spec.origin or ""))
+            if found.parent.resolve() == self._working_folder:
+                raise ModuleNotFoundError(
+                    f"No module named {top!r}: {found} is not among the model's files. List it in files=.",
+                    name=top,
+                )
+        self._allowed.add(top)
 
     def _import(
         self,
@@ -125,6 +147,8 @@ class ModelCode(importlib.abc.MetaPathFinder):
         if level == 0 and self.owns(name) and fromlist != []:
             module = builtins.__import__(f"{self._package}.{name}", globals, locals, fromlist)
             return module if fromlist else sys.modules[f"{self._package}.{name.partition('.')[0]}"]
+        if level == 0:
+            self._refuse_working_folder(name)
         module = builtins.__import__(name, globals, locals, fromlist, level)
         return self._importlib if module is importlib else module
 

@@ -6,25 +6,32 @@ import contextlib
 import hashlib
 import math
 import pickle
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from ..errors import DeadlineError
+from ..errors import ConfigError, DeadlineError, WorkbenchError
 from ..tensors import DTYPES
 from ..tensors.shapes import Shape
+from ..wire.seam import Call
 from . import samples
+from .engine import PythonEngine
 from .frameworks import Arrays, Graph, Predictor, cores, last_line, runtime
 from .independence import Experiment, NotRepeatable, RowsMix, RunFailed, count_rows, take
-from .worker import Worker, WorkerDied
+from .worker import Worker, WorkerDied, predictor
 
 _SMALL_FILE_BYTES = 2**23
 _SMALL_ROW_ELEMENTS = 2**12
 _LARGE_FILE_BYTES = 2**28  # above this the model runs in a child, which takes the blow if memory runs out
-_RUN_SECONDS = 60
+_LOAD_SECONDS = 60  # for a Python model's imports and setup
+_PYTHON_SECONDS = 30  # for all runs of a Python model together
+_TEARDOWN_SECONDS = 5
+_QUICK_RUN_SECONDS = 0.04
 
 Recipe = dict[str, samples.Values]  # how to make the values of each input
 
@@ -36,6 +43,7 @@ class Verdict:
     independent: bool = False
     mixes: bool = False
     reason: str = ""
+    loads: bool = True  # if not, other data would not help
 
 
 @dataclass
@@ -59,8 +67,11 @@ def examine(backend: str, file: Path, graph: Graph) -> Verdict:
         key = hashlib.sha256(pickle.dumps(facts)).hexdigest()
         if key not in _verdicts:
             size = sum(path.stat().st_size for path in files)
-            with _predictor(backend, file, graph, size) as predict, np.errstate(all="ignore"):
-                _verdicts[key] = _Probe(predict, graph, size).verdict()
+            inputs, outputs = [spec.name for spec in graph.inputs], [spec.name for spec in graph.outputs]
+            threads = cores() if size > _SMALL_FILE_BYTES else 1
+            opened = predictor(backend, file, inputs, outputs, threads, in_child=size > _LARGE_FILE_BYTES)
+            with opened as predict, np.errstate(all="ignore"):
+                _verdicts[key] = _Probe(_reporting_failures(predict), graph, size).verdict()
     except Exception as error:  # not remembered: a missing package, file or memory may be there next time
         return Verdict(reason=f"it could not be run here ({last_line(error)})")
     return _verdicts[key]
@@ -73,40 +84,73 @@ def _identity(path: Path) -> object:
     return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
 
 
-@contextlib.contextmanager
-def _predictor(backend: str, file: Path, graph: Graph, size: int) -> Iterator[Predictor]:
-    names = [spec.name for spec in graph.inputs], [spec.name for spec in graph.outputs]
-    with contextlib.ExitStack() as stack:
-        run: Predictor
-        if size > _LARGE_FILE_BYTES or runtime(backend).needs_own_process(file):
-            worker = stack.enter_context(contextlib.closing(Worker(backend, file, *names, cores())))
-            run = partial(worker.run, timeout=_RUN_SECONDS)
-        else:
-            run = runtime(backend).load(file, *names, cores() if size > _SMALL_FILE_BYTES else 1, None)
+def examine_python(file: Path, config: dict[str, Any], graph: Graph) -> Verdict:
+    """The same for a Python model, with its config in JSON form. Its code runs in a child process, with a deadline."""
+    try:
+        worker = Worker(partial(_load_python, file.absolute(), config), _LOAD_SECONDS, quiet=True)
+        with contextlib.closing(worker), np.errstate(all="ignore"):
+            deadline = time.monotonic() + _PYTHON_SECONDS
 
-        def predict(arrays: Arrays) -> Arrays:
-            try:
-                return run(arrays)
-            except (WorkerDied, DeadlineError):
-                raise
-            except Exception as error:
-                raise RunFailed(last_line(error)) from None
+            def run(arrays: Arrays) -> Arrays:
+                return worker.run(arrays, max(deadline - time.monotonic(), 0))
 
-        yield predict
+            verdict = _Probe(_reporting_failures(run), graph, size=None).verdict()
+            with contextlib.suppress(WorkbenchError):
+                worker.run({}, _TEARDOWN_SECONDS)
+            return verdict
+    except DeadlineError:
+        return Verdict(reason="it was too slow to be tried here")
+    except ConfigError:
+        return Verdict(reason="only a model that is written with triton_kit can be run here", loads=False)
+    except WorkerDied:
+        return Verdict(reason="its process died when it was tried here")
+    except Exception as error:
+        return Verdict(reason=f"it could not be loaded here ({last_line(error)})", loads=False)
+
+
+def _load_python(file: Path, config: dict[str, Any]) -> Predictor:
+    """A predictor for the child process. A batch with no inputs tears the model down."""
+    engine = PythonEngine("python", file, config, threads=1)
+
+    def predict(arrays: Arrays) -> Arrays:
+        if not arrays:
+            engine.close()
+            return {}
+        return engine.run(Call(config.get("name", "")), arrays, _PYTHON_SECONDS)
+
+    return predict
+
+
+def _reporting_failures(run: Predictor) -> Predictor:
+    """A predictor that raises `RunFailed` for the model's own errors."""
+
+    def predict(arrays: Arrays) -> Arrays:
+        try:
+            return run(arrays)
+        except (WorkerDied, DeadlineError):
+            raise
+        except Exception as error:
+            raise RunFailed(last_line(error)) from None
+
+    return predict
 
 
 class _Probe:
     """Finds data that a model runs on, and tries one kind of it after another."""
 
-    def __init__(self, predict: Predictor, graph: Graph, size: int) -> None:
-        self.predict, self.graph, self.size = predict, graph, size
+    def __init__(self, predict: Predictor, graph: Graph, size: int | None) -> None:
+        """`size` is that of the model's files in bytes, or None if it says nothing about what a run costs."""
+        self.predict = predict
+        self.graph = graph
+        self.size = size
+        self.light = size is None or size <= _SMALL_FILE_BYTES
         self.random = np.random.default_rng(0)
         self.experiment = Experiment(predict)
         self.shapes: dict[str, Shape] = {}
 
     @property
     def cheap(self) -> bool:
-        return self.size <= _SMALL_FILE_BYTES and sum(map(math.prod, self.shapes.values())) <= _SMALL_ROW_ELEMENTS
+        return self.light and sum(map(math.prod, self.shapes.values())) <= _SMALL_ROW_ELEMENTS
 
     @property
     def rows(self) -> int:
@@ -118,7 +162,10 @@ class _Probe:
 
     def verdict(self) -> Verdict:
         try:
-            self._try_all(self._fit_example() if self.graph.example else self._guess())
+            plain = self._fit_example() if self.graph.example else self._guess()
+            if self.size is None:
+                self.light = any(self._runs_quickly(plain) for _ in range(3))
+            self._try_all(plain)
         except RowsMix as error:
             return Verdict(mixes=True, reason=str(error))
         except NotRepeatable as error:
@@ -136,6 +183,12 @@ class _Probe:
             values = recipe[spec.name](self.random, (rows, *self.shapes[spec.name]))
             batch[spec.name] = samples.as_datatype(values, spec.datatype)
         return batch
+
+    def _runs_quickly(self, recipe: Recipe) -> bool:
+        start = time.monotonic()
+        with contextlib.suppress(RunFailed):
+            self.predict(self._make(recipe, 1))
+        return time.monotonic() - start < _QUICK_RUN_SECONDS
 
     def _guess(self) -> Recipe:
         """Settle on shapes, and on plain values, with which one row runs."""
@@ -194,21 +247,23 @@ class _Probe:
             yield _Trial(self._make(recipe, rows), self._make(recipe, rows), extreme=True)
 
     def _try_all(self, plain: Recipe) -> None:
-        errors, ran = [], None
+        errors = []
+        passed: list[_Trial] = []
         for trial in self._trials(plain):
             try:
                 answers = self._compare(trial)
             except RunFailed as error:  # values that this model does not take
                 errors.append(error)
                 continue
-            ran = ran or trial.first
+            passed.append(trial)
             # A class or a flag can hide mixing on one kind of data, and so can a value that is not finite.
             telling = all(array.dtype.kind == "f" for array in answers.values()) and _all_finite(answers)
             if telling and trial.covers_inputs and not self.unresponsive and not self.cheap:
                 break
-        if ran is None:
+        if not passed:
             raise errors[0]
-        self._try_edges(ran)
+        self._try_edges(passed[0].first)
+        self._try_gaps(next((trial.first for trial in passed if trial.covers_inputs), passed[0].first))
 
     def _compare(self, trial: _Trial) -> Arrays:
         try:
@@ -223,6 +278,15 @@ class _Probe:
         for edge in (twins, zeros):
             with contextlib.suppress(RunFailed):
                 self.experiment.answers(edge)
+
+    def _try_gaps(self, batch: Arrays) -> None:
+        """Rows with padding or missing values, which a model may trim or fill in from what the others hold."""
+        whole = take(batch, list(range(min(count_rows(batch), 8))))
+        with contextlib.suppress(RunFailed):
+            answers = self.experiment.answers(whole)
+            for gapped in samples.with_gaps(whole, every_kind=self.cheap):
+                with contextlib.suppress(RunFailed):
+                    self.experiment.interleave(gapped, whole, answers)
 
 
 def _all_finite(outputs: Arrays) -> bool:

@@ -12,7 +12,7 @@ from ..config import fields, generate, layout, serving
 from ..config.model_config import Config
 from ..config.options import OPTIONS
 from ..errors import ConfigError, FileError, InputError, WorkbenchWarning, check_options, unknown
-from . import batching, frameworks, from_files, model_rules
+from . import batching, frameworks, from_files, model_rules, python_rules
 
 NO_LIMIT = 2**20  # the max_batch_size of a model file, which sets no limit on the batch
 
@@ -40,6 +40,7 @@ def resolve(
     else:
         if config is None and not {"inputs", "outputs"} <= options.keys():
             raise ConfigError("a Python file does not state its tensors. Pass config=, or inputs= and outputs=.")
+        default_batching = config is None and not batching.is_chosen(options)
         config = config or Config.from_specs(**of_config)
         config = config.replace(name=config.name or name)
         if not fields.backend(config.proto):
@@ -49,7 +50,10 @@ def resolve(
                 "ensembles, sequences and other backends need Triton. Serve the repository with wb.serve."
             )
         if backend == "python":
-            return backend, _python_file(place, config), config
+            file = _python_file(place, config)
+            if default_batching:
+                config = _probed(file, config, options.get("example"))
+            return backend, file, config
         file = _model_file(place, backend, config.default_model_filename)
         config = _completed(backend, file, config, unbatched=options.get("max_batch_size") == 0)
 
@@ -103,7 +107,22 @@ def _python_file(place: Path, config: Config) -> Path:
     in_bf16 = [spec.name for spec in config.inputs + config.outputs if spec.datatype == "BF16"]
     if in_bf16:
         raise ConfigError(f"the kit lacks BF16 ({in_bf16[0]!r}), as numpy does. Use FP32, or Triton's own API.")
+    stored_kit = file.with_name("triton_kit.py")
+    fault = next(
+        python_rules.binding_faults(config.to_dict(), file, stored_kit if stored_kit.is_file() else None), None
+    )
+    if fault is not None:
+        raise ConfigError(f"{fault.problem} {fault.fix}")
     return file
+
+
+def _probed(file: Path, config: Config, example: object) -> Config:
+    """A Python model's config, which joins rows only if they are seen to be independent."""
+    verdict = batching.examine(config.to_dict(), "python", file, example)
+    if verdict is None or verdict.independent:
+        return config
+    warnings.warn(f"{file}: {batching.one_row_notice(verdict)}", WorkbenchWarning, stacklevel=4)
+    return batching.one_row_at_a_time(config)
 
 
 def _model_file(place: Path, backend: str, filename: str) -> Path:

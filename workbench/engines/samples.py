@@ -109,6 +109,49 @@ def jittered(random: Random, shape: Shape, example: np.ndarray) -> np.ndarray:
     return rows * random.uniform(0.5, 1.5, _per_row(shape)) * random.uniform(0.9, 1.1, shape)
 
 
+def _padded(array: np.ndarray, value: int, axis: int, at_end: bool) -> np.ndarray:
+    """Each row cut to a quarter or a half of its length along an axis, and filled up again with `value`."""
+    if array.dtype == object or array.ndim < 2 or (value < 0 and array.dtype.kind in "ub"):
+        return array
+    padded = array.copy()
+    for index, row in enumerate(np.moveaxis(padded, axis, 1)):
+        kept = max(len(row) // (4 if index % 4 < 2 else 2), 1)
+        row[slice(kept, None) if at_end else slice(len(row) - kept)] = value
+    return padded
+
+
+def _missing(array: np.ndarray, value: float) -> np.ndarray:
+    """Every other element replaced by a `value` that stands for a missing one, if the datatype can hold that."""
+    if array.dtype.kind not in ("if" if math.isfinite(value) else "f"):
+        return array
+    rows = array.reshape(len(array), -1).copy()
+    shifts = np.arange(len(rows))[:, None] // 2
+    rows[(np.arange(rows.shape[1]) + shifts) % 2 == 0] = value
+    return rows.reshape(array.shape)
+
+
+# The commonest two come first.
+_KINDS_OF_GAPS: list[Callable[[np.ndarray], np.ndarray]] = [
+    partial(_padded, value=0, axis=1, at_end=True),
+    partial(_missing, value=math.nan),
+    partial(_padded, value=0, axis=-1, at_end=True),
+    partial(_padded, value=0, axis=1, at_end=False),
+    partial(_padded, value=1, axis=1, at_end=True),
+    partial(_padded, value=-1, axis=1, at_end=True),
+    partial(_missing, value=math.inf),
+    partial(_missing, value=0),
+    partial(_missing, value=-1),
+]
+
+
+def with_gaps(batch: dict[str, np.ndarray], every_kind: bool) -> Iterator[dict[str, np.ndarray]]:
+    """Copies of a batch with padding or missing values: of `every_kind`, or only trailing zeros and NaN."""
+    for make_gaps in _KINDS_OF_GAPS if every_kind else _KINDS_OF_GAPS[:2]:
+        gapped = {name: make_gaps(array) for name, array in batch.items()}
+        if any(gapped[name] is not array for name, array in batch.items()):
+            yield gapped
+
+
 def is_real(spec: TensorSpec) -> bool:
     """Whether an input takes any floating-point values."""
     return DTYPES[spec.datatype].kind == "f" and "mask" not in spec.name.lower()

@@ -10,15 +10,17 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from .._helpers import forks
 from ..errors import DeadlineError, ModelError
-from .frameworks import Arrays, failure, runtime
+from . import frameworks
+from .frameworks import Arrays, Predictor, failure
 
-_LOAD_SECONDS = 600
+_TRIAL_SECONDS = 60
 
 
 class WorkerDied(ModelError):
@@ -28,8 +30,11 @@ class WorkerDied(ModelError):
 class Worker:
     """One predictor in a child process. A child that has died, or that still owes an answer, is replaced."""
 
-    def __init__(self, backend: str, file: Path, inputs: Sequence[str], outputs: Sequence[str], threads: int) -> None:
-        self._arguments = backend, file, inputs, outputs, threads
+    def __init__(self, load: Callable[[], Predictor], load_seconds: float = 600, quiet: bool = False) -> None:
+        """`load` is pickled, and called in the child. With `quiet`, what the child prints is dropped."""
+        self._load = load
+        self._load_seconds = load_seconds
+        self._quiet = quiet
         self._child: Any = None
         self._in_step = False  # whether the child is loaded, and every answer of it has been read
         forks.watch(self)
@@ -42,10 +47,11 @@ class Worker:
             [sys.executable, "-P", "-c", f"from {__name__} import work; work()"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL if self._quiet else None,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "GLOG_minloglevel": "2"},
             start_new_session=True,
         )
-        error = self._exchange(self._arguments, _LOAD_SECONDS)
+        error = self._exchange(self._load, self._load_seconds)
         if error is not None:
             self.close()
             raise error
@@ -105,6 +111,19 @@ class Worker:
             child.returncode = 0  # it is not this process's to wait for
 
 
+@contextlib.contextmanager
+def predictor(
+    backend: str, file: Path, inputs: Sequence[str], outputs: Sequence[str], threads: int, in_child: bool = False
+) -> Iterator[Predictor]:
+    """A model file, ready to be tried on made-up data: in a child process if that data could crash or hang it."""
+    load = partial(frameworks.load, backend, file, inputs, outputs, threads)
+    if in_child or frameworks.runtime(backend).needs_own_process(file):
+        with contextlib.closing(Worker(load)) as worker:
+            yield partial(worker.run, timeout=_TRIAL_SECONDS)
+    else:
+        yield load()
+
+
 def _kill_if_late(child: subprocess.Popen[bytes], waiting: threading.Lock, timeout: float) -> None:
     if not waiting.acquire(timeout=min(timeout, threading.TIMEOUT_MAX)):
         child.kill()
@@ -127,8 +146,7 @@ def work() -> None:
             answer: Arrays | Exception | None = None
             try:
                 if predict is None:
-                    backend, *arguments = message
-                    predict = runtime(backend).load(*arguments, None)
+                    predict = message()
                 else:
                     answer = predict(message)
             except Exception as error:

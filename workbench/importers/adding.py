@@ -10,11 +10,12 @@ from .._helpers import files
 from ..config import differences, fields, layout, serving
 from ..config.faults import Fault
 from ..config.model_config import Config
-from ..engines import batching, frameworks, model_rules
+from ..engines import batching, frameworks, model_rules, python_rules
+from ..engines.probe import Verdict
 from ..errors import ConfigError, ExistsError, FormatError
 from ..lint import folder_rules, import_rules, named_files, repository_rules, text_rules
 from ..tensors.description import FILES
-from . import payload, settings, storing, versions
+from . import payload, probing, settings, storing, versions
 from .payload import Payload
 from .steps import ensembles_with, pinned_versions
 
@@ -31,6 +32,7 @@ class Addition:
     overwrite: bool
     options: dict[str, Any]
     notes: list[str] = field(default_factory=list)  # what the user should be told
+    drops_default_batching: bool = False  # which needs no overwrite=, so that a cell can run again with other code
 
     def run(self) -> Path:
         folder = self.folder
@@ -39,6 +41,7 @@ class Addition:
         contents = self._payload(new, old)
         beside = self._named_files(new)
         self._check(new, contents, beside)
+        new = self._settle_batching(new, old, contents, beside)
         if old is not None and not self.overwrite:
             self._refuse_changes(new, old, beside)
 
@@ -115,36 +118,70 @@ class Addition:
             raise ConfigError(f"the {backend} backend needs a model file. Pass its path after the name.")
         if backend not in ("python", *frameworks.BACKENDS):
             return []
-        usual = ("model.py",) if backend == "python" else frameworks.BACKENDS[backend][2]
-        names = [new.default_model_filename] if new.default_model_filename else usual
-        main = next((name for name in [*names, f"{names[0]}/{usual[0]}"] if name in contents), None)
-        if main is None:
-            raise ConfigError(
-                f"the {backend} backend opens {names[0]}, but the model's files are {sorted(contents)[:10]}. "
-                "Pass the model file after the name, or set backend= or default_model_filename=."
-            )
+        main = _main_file(new, contents)
         if backend != "python":
-            faults = list(model_rules.faults(new.to_dict(), backend, contents[main]))
-            if not any(fault.severity == "error" for fault in faults):
-                self._check_batching(new, backend, contents, main)
-            return faults
-        faults = list(import_rules.faults(main, folder_rules.importable_beside(self.folder) | contents))
+            return list(model_rules.faults(new.to_dict(), backend, contents[main]))
+        shipped = folder_rules.importable_beside(self.folder) | contents
+        faults = [*import_rules.faults(main, shipped), *python_rules.faults(new.to_dict(), main, shipped)]
         self.notes += [f"{fault.problem} {fault.fix}" for fault in faults if fault.severity == "warning"]
         return faults
 
-    def _check_batching(self, new: Config, backend: str, contents: Payload, main: str) -> None:
-        """Try a config that was kept, or given, on the model's file. One that was made from the file has been tried."""
-        if self.config is None and new._stem:
-            return
-        chosen = self.config is not None or "max_batch_size" in self.options or "inputs" in self.options
-        if not chosen and self.model is None:
-            return
+    def _settle_batching(
+        self, new: Config, old: Config | None, contents: Payload, beside: dict[str, bytes | Path]
+    ) -> Config:
+        """Try the config on the model, unless it was made from the model's file. Returns the config to store."""
+        backend = fields.backend(new.proto)
+        if backend not in ("python", *frameworks.BACKENDS) or (self.config is None and new._stem):
+            return new
+        main = _main_file(new, contents)
+        from_specs = self.config is None and {"inputs", "outputs"} <= self.options.keys()
+        chosen = self.config is not None or batching.is_chosen(self.options)
+        new_code = self.model is not None or (backend == "python" and bool(self.extras))
+        if not (chosen or from_specs or new_code):
+            return new
+        if backend == "pytorch":
+            batching.refuse_scalars(new.to_dict(), contents[main])
+        if backend == "python" and batching.is_chosen(self.options):
+            return new
+        if backend == "python" and not from_specs and batching.pads_its_outputs(new.to_dict()):
+            return new
+
+        verdict = probing.examine(self.folder, new, contents, main, beside, self.options.get("example"))
+        if verdict is None:
+            return new
+        if from_specs and not chosen:
+            return self._with_default_batching(new, old, verdict)
+        notice = batching.hold_to(new.to_dict(), backend, verdict, chosen or self._is_stored(new, contents))
+        if notice:
+            self.notes.append(notice)
+        return new
+
+    def _with_default_batching(self, new: Config, old: Config | None, verdict: Verdict) -> Config:
+        """For `inputs=` and `outputs=` that come with no word on batching: it is on only if it was seen to be safe."""
+        one_row = batching.one_row_at_a_time(new)
+        if not verdict.independent:
+            self.notes.append(batching.one_row_notice(verdict))
+            self.drops_default_batching = old is not None and _batch_alike(new, old)
+            return one_row
+        if old is None or not _batch_alike(one_row, old):
+            return new
+        # The config is also that of the earlier versions, whose rows may mix.
+        keeps_earlier = versions.can_be_tried(new.proto) or self._gives_policy(new)
+        serves_several = len(serving.served_versions(old.proto, self.folder)) > 1
+        if self.overwrite and not keeps_earlier and not serves_several:
+            return new
+        self.notes.append("it keeps max_batch_size: 1. To batch, pass max_batch_size=32 and overwrite=True.")
+        return one_row
+
+    def _is_stored(self, new: Config, contents: Payload) -> bool:
+        """Whether a version has these very files."""
         stored = (payload.stored(self.folder / str(number), new.proto) for number in layout.versions_in(self.folder))
-        chosen = chosen or any(payload.equal(contents, files) for files in stored)  # for these very weights
-        batching.check(new.to_dict(), backend, contents[main], chosen=chosen, example=self.options.get("example"))
+        return any(payload.equal(contents, files) for files in stored)
 
     def _refuse_changes(self, new: Config, old: Config, beside: dict[str, bytes | Path]) -> None:
         """The policy counts only if the caller chose another: otherwise it follows the versions by itself."""
+        if self.drops_default_batching:
+            old = batching.one_row_at_a_time(old)
         if not self._chooses_policy(new, old):
             new = new.replace(version_policy=versions.policy_of(old.proto))
         changes = [f"{path}: {was} -> {now}" for path, was, now in differences.between(old.proto, new.proto)]
@@ -203,6 +240,24 @@ class Addition:
                 f"the ensemble {ensemble.name!r} will not load with it. {fault.problem} "
                 "Make the ensemble again with Config.ensemble, and add it with overwrite=True."
             )
+
+
+def _main_file(config: Config, contents: Payload) -> str:
+    """The name, among a version's files, of the one that Triton opens."""
+    backend = fields.backend(config.proto)
+    usual = ("model.py",) if backend == "python" else frameworks.BACKENDS[backend][2]
+    names = [config.default_model_filename] if config.default_model_filename else usual
+    for name in [*names, f"{names[0]}/{usual[0]}"]:
+        if name in contents:
+            return name
+    raise ConfigError(
+        f"the {backend} backend opens {names[0]}, but the model's files are {sorted(contents)[:10]}. "
+        "Pass the model file after the name, or set backend= or default_model_filename=."
+    )
+
+
+def _batch_alike(first: Config, second: Config) -> bool:
+    return first.max_batch_size == second.max_batch_size and first.dynamic_batching == second.dynamic_batching
 
 
 def _reshaped(new: Config, old: Config) -> bool:

@@ -64,6 +64,8 @@ def _changed(old: Config, changes: dict[str, Any]) -> Config:
     size = changes.get("max_batch_size", old.max_batch_size)
     if bool(size) != bool(old.max_batch_size):
         old = _with_batch_axis_moved(old, size)
+    elif old.max_batch_size == 1 and size != 1 and not old.proto.WhichOneof("scheduling_choice"):
+        changes = {"dynamic_batching": "sequence_batching" not in changes} | changes  # it took one row at a time
     if changes.get("parameters"):
         changes = changes | {"parameters": dict(old.parameters) | dict(changes["parameters"])}
     return old.replace(**changes)

@@ -6,7 +6,6 @@ version fails to load, the whole model fails.
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import json
 from dataclasses import dataclass, field
@@ -19,15 +18,13 @@ from tritonclient.grpc.model_config_pb2 import ModelVersionPolicy
 from ..config import fields, layout, serving
 from ..config.options import as_dict
 from ..config.serving import selected
-from ..engines import frameworks
-from ..engines.worker import Worker
+from ..engines import frameworks, worker
 from ..errors import ConfigError
 from ..lint import folder_rules
 from ..tensors import DTYPES, datatype_of
 from . import payload
 
 ALL = ModelVersionPolicy(all={})
-_WARMUP_SECONDS = 60
 _NEEDED_TO_LOAD = ("input", "output", "max_batch_size", "model_warmup")
 
 
@@ -68,14 +65,8 @@ def _load_failure(backend: str, file: Path, config_json: str, files_state: objec
     """Load a model file and warm it up. `files_state` is part of the cache's key."""
     config = json.loads(config_json)
     inputs, outputs = ([tensor["name"] for tensor in config.get(side, ())] for side in ("input", "output"))
-    runtime = frameworks.runtime(backend)
     try:
-        with contextlib.ExitStack() as stack:
-            if runtime.needs_own_process(file):
-                worker = stack.enter_context(contextlib.closing(Worker(backend, file, inputs, outputs, 1)))
-                predict = functools.partial(worker.run, timeout=_WARMUP_SECONDS)
-            else:
-                predict = runtime.load(file, inputs, outputs, 1, None)
+        with worker.predictor(backend, file, inputs, outputs, threads=1) as predict:
             for sample in config.get("model_warmup", ()):
                 if sample.get("batch_size"):
                     predict({tensor["name"]: _zeros(tensor, sample, config) for tensor in config["input"]})

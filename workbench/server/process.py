@@ -54,6 +54,10 @@ class _StartLock:
 
 _starting = _StartLock()
 _EXITED = "workbench: the server exited"
+# One of Triton's options that takes a path, in a command line whose arguments are joined by NUL.
+_PATH_OPTION = re.compile(
+    r"(--(?:[\w-]+-(?:file|directory|repository|store|cert|key)[=\0]|trace-config[=\0]triton,file=))([^\0:]+)(?=\0|$)"
+)
 
 
 class Server(Shown):
@@ -74,25 +78,40 @@ class Server(Shown):
 
     def _start(self, models: list[str], arguments: Sequence[str], timeout: float) -> None:
         home = self._home
-        command, variables = ([str(self.executable)], {}) if self.executable else runtime.lay_out(home)
+        variables: dict[str, str] = {}
+        if self.executable:
+            # Its Python models would import from the folder that it runs in, and nothing of ours runs first in them.
+            command = [str(self.executable)]
+            folder = home
+            arguments = _with_absolute_paths(arguments)
+        else:
+            command, variables = runtime.lay_out(home)
+            folder = Path.cwd()
         (home / "models").symlink_to(self.repository)  # a space in the real path would hang the load
         command += [
             f"--id={home.name}",
             f"--model-repository={home / 'models'}",
             "--model-control-mode=explicit",
             *(f"--load-model={name}" for name in models),
-            *("--http-address=127.0.0.1", f"--http-port={self.ports[0]}"),
-            *("--grpc-address=127.0.0.1", f"--grpc-port={self.ports[1]}"),
-            *("--allow-metrics=false", "--exit-on-error=false", "--strict-readiness=false", "--exit-timeout-secs=1"),
+            "--http-address=127.0.0.1",
+            f"--http-port={self.ports[0]}",
+            "--grpc-address=127.0.0.1",
+            f"--grpc-port={self.ports[1]}",
+            "--allow-metrics=false",
+            "--exit-on-error=false",
+            "--strict-readiness=false",
+            "--exit-timeout-secs=0",  # the guard unloads the models first
             f"--backend-config=python,shm-region-prefix-name={home.name}_",
             *arguments,
         ]
+        guard = [sys.executable, "-I", "-S", str(Path(__file__).with_name("guard.py"))]
         with (home / "log").open("ab") as log:
             self._guard = subprocess.Popen(
-                [sys.executable, "-I", "-S", Path(__file__).with_name("guard.py"), str(self._owner), home, *command],
+                [*guard, str(self._owner), str(home), str(self.ports[0]), *command],
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
+                cwd=folder,
                 env=os.environ | variables,
                 start_new_session=True,  # out of reach of the notebook's interrupts
             )
@@ -202,6 +221,13 @@ class Server(Shown):
 
 def _started() -> list[Server]:
     return [server for server in local_servers.started if isinstance(server, Server)]
+
+
+def _with_absolute_paths(arguments: Sequence[str]) -> list[str]:
+    if not arguments:
+        return []
+    line = _PATH_OPTION.sub(lambda found: f"{found[1]}{Path(found[2]).absolute()}", "\0".join(arguments))
+    return line.split("\0")
 
 
 def _free_ports(wanted: Sequence[int | None]) -> list[int]:

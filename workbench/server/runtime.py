@@ -159,25 +159,27 @@ def _download(target: Path) -> None:
         shutil.rmtree(stage, ignore_errors=True)
 
 
+def _libraries() -> list[str]:
+    """The folders of this process's installed packages and of its PYTHONPATH, in the order of `sys.path`."""
+    folders = [*site.getsitepackages(), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    if site.ENABLE_USER_SITE:
+        folders.append(site.getusersitepackages())
+    return [str(Path(entry).absolute()) for entry in sys.path if entry and entry in folders]
+
+
 def lay_out(home: Path) -> tuple[list[str], dict[str, str]]:
     """Make one server's Python environment and backends under `home`. Returns its command and its variables."""
     runtime = home / "runtime"
     runtime.symlink_to(install())  # a plain path, wherever the cache is
     root = runtime / _ROOT
 
-    # Models see numpy 1.x first, and the notebook's packages behind it.
+    # A model's imports are looked for in the standard library, numpy 1.x, its own folders, and the notebook's packages.
     venv.create(home / "python", symlinks=True)
-    sites = [*site.getsitepackages(), *([site.getusersitepackages()] if site.ENABLE_USER_SITE else [])]
-    paths = [path for path in sys.path if path in sites or path in os.environ.get("PYTHONPATH", "").split(os.pathsep)]
-    paths = [str(Path(path).absolute()) for path in paths if path] + [str(Path(__file__).parents[2])]
-    lines = [
-        str(runtime),
-        f"import workbench_startup; workbench_startup.prepare({str(home)!a})",
-        f"import site; list(map(site.addsitedir, {paths!a}))",
-    ]
     packages = home / f"python/lib/python{_PYTHON}/site-packages"
-    (packages / "workbench.pth").write_text("\n".join(lines))
+    prepare = f"workbench_startup.prepare({str(home)!a}, {_libraries()!a}, {str(Path.cwd())!a})"
+    (packages / "workbench.pth").write_text(f"{runtime}\nimport workbench_startup; {prepare}\n")
     shutil.copyfile(Path(__file__).with_name("startup.py"), packages / "workbench_startup.py")
+    (packages / "workbench").symlink_to(Path(__file__).parents[1])  # for the backends, without what lies beside it
 
     (home / "stubs").mkdir()
     (home / "backends").mkdir()

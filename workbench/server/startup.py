@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import locale
 import os
+import site
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -18,14 +19,40 @@ _STUB_MODULE = "c_python_backend_utils"
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
 
 
-def prepare(home: str) -> None:
-    """`home` is the server's own folder."""
-    if _STUB_MODULE not in sys.builtin_module_names:  # a program that a model has started
-        return
-    _use_utf8()
-    _keep_command_line(home)
-    _import_from_real_paths(f"{home}/models")
-    _free_replies_under_the_gil()
+def prepare(home: str, libraries: list[str], working_folder: str) -> None:
+    """`home` is the server's own folder. `libraries` are the folders that hold the notebook's packages."""
+    if _STUB_MODULE in sys.builtin_module_names:  # else this is a program that a model has started
+        command_line = Path("/proc/self/cmdline").read_bytes()
+        _use_utf8()
+        _keep_command_line(home, command_line)
+        _import_from_real_paths(f"{home}/models")
+        _add_model_folders(os.fsdecode(command_line).split("\0"))
+        sys.meta_path.insert(0, _NoWorkingFolder())
+        _free_replies_under_the_gil()
+    for folder in libraries:
+        site.addsitedir(_file_name(folder))
+    # PYTHONPATH or an editable install may have named it.
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != _file_name(working_folder)]
+
+
+def _file_name(path: str) -> str:
+    """A path as the stub must spell it, since it encodes file names as ASCII."""
+    return os.fsdecode(path.encode(errors="surrogateescape"))
+
+
+def _add_model_folders(arguments: list[str]) -> None:
+    """Put a Python model's own modules ahead of the notebook's packages, which a stock server does not have."""
+    file, backend_of_ours = Path(arguments[1]), arguments[9] != "DEFAULT"
+    if not backend_of_ours:
+        sys.path += [str(file.parent), str(file.parent.parent)]
+
+
+class _NoWorkingFolder:
+    """Takes out the "" that the stub puts first on `sys.path` after `prepare` has run, before any import can use it."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if "" in sys.path:
+            sys.path.remove("")
 
 
 def _use_utf8() -> None:
@@ -36,10 +63,10 @@ def _use_utf8() -> None:
         stream.reconfigure(encoding="utf-8", errors="backslashreplace", line_buffering=True)  # type: ignore[union-attr]
 
 
-def _keep_command_line(home: str) -> None:
+def _keep_command_line(home: str, command_line: bytes) -> None:
     """It names the model, and is lost if this process dies. `Server.has_crashed` reads the copy."""
     with contextlib.suppress(OSError):
-        Path(home, "stubs", str(os.getpid())).write_bytes(Path("/proc/self/cmdline").read_bytes())
+        Path(home, "stubs", str(os.getpid())).write_bytes(command_line)
 
 
 def _import_from_real_paths(repository_link: str) -> None:

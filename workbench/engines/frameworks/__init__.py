@@ -76,6 +76,11 @@ def runtime(backend: str) -> Any:
     return importlib.import_module(f"{__name__}.{BACKENDS[backend][0]}")
 
 
+def load(backend: str, file: Path, inputs: Sequence[str], outputs: Sequence[str], threads: int) -> Predictor:
+    """A function that runs one batch on the CPU."""
+    return runtime(backend).load(file, inputs, outputs, threads, None)
+
+
 def identify(path: StrPath) -> tuple[str, Path]:
     """The backend and the main file of a model, given that file, a folder with one, or Paddle's path prefix."""
     path = local_path(path)
