@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,8 @@ from ..tensors import DTYPES, convert, datatype_of
 from ..tensors.description import Description
 from ..tensors.shapes import fit_request
 from ..tensors.specs import TensorSpec
-from . import frameworks, probe
+from . import config_json, frameworks, probe
+from .config_json import Fields
 from .frameworks import Arrays, Graph, name_example, torchscript
 from .frameworks.torch import NoAxes
 
@@ -28,7 +28,7 @@ def has_open_rows(spec: TensorSpec) -> bool:
     return spec.shape[:1] == (-1,)
 
 
-def fit_example(example: Any, inputs: Sequence[TensorSpec]) -> Arrays:
+def fit_example(example: object, inputs: Sequence[TensorSpec]) -> Arrays:
     """The user's example in the datatypes and ranks that the model takes."""
     values = name_example(example, [spec.name for spec in inputs])
     arrays = {}
@@ -55,7 +55,9 @@ def decide(backend: str, file: Path, graph: Graph, asked: int | None) -> tuple[i
                 f"max_batch_size={asked} needs an open first axis on every tensor, but the model has {fixed[0]}. "
                 "Leave max_batch_size out, or export the model with a dynamic batch axis."
             )
-        verdict = probe.examine(backend, file, graph) if asked not in (0, 1) else probe.Verdict()
+        if asked in (0, 1):
+            return asked, ""
+        verdict = probe.examine(backend, file, graph)
         return asked, _mixing(asked, verdict, backend) if verdict.mixes else ""
     if backend == "pytorch" and any(spec.datatype == "BYTES" for spec in graph.inputs + graph.outputs):
         return 0, ""  # Triton's PyTorch backend takes text only as a flat list
@@ -106,9 +108,9 @@ def is_chosen(options: Mapping[str, object]) -> bool:
     return any(options.get(name) is not None for name in _CHOICES)
 
 
-def examine(config: Mapping[str, Any], backend: str, file: Path, example: object) -> probe.Verdict | None:
+def examine(config: Fields, backend: str, file: Path, example: object) -> probe.Verdict | None:
     """What the probe makes of a model under a config in JSON form, or None if the config joins no plain rows."""
-    if int(config.get("max_batch_size", 0)) < 2 or _is_fed_by_triton(config):
+    if config_json.max_batch_size(config) < 2 or _is_fed_by_triton(config):
         return None
     graph = _graph(config)
     if backend == "python":
@@ -121,7 +123,7 @@ def examine(config: Mapping[str, Any], backend: str, file: Path, example: object
     if example is not None:
         graph.example = fit_example(example, graph.inputs)
     if backend == "python":
-        return probe.examine_python(file, dict(config), graph)
+        return probe.examine_python(file, config, graph)
     return probe.examine(backend, file, graph)
 
 
@@ -139,13 +141,13 @@ def one_row_notice(verdict: probe.Verdict) -> str:
     return f"{start} {_unproven(verdict)} {keep}"
 
 
-def hold_to(config: Mapping[str, Any], backend: str, verdict: probe.Verdict, chosen: bool) -> str:
+def hold_to(config: Fields, backend: str, verdict: probe.Verdict, chosen: bool) -> str:
     """Hold a config that was not made for a model to the probe's verdict. Returns a notice for the user, or "".
 
     A config that was `chosen` for this model wins, with a notice if it batches rows that mix. One that was made for an
     earlier version is refused in that case, and draws a notice if the probe cannot tell.
     """
-    size = int(config["max_batch_size"])
+    size = config_json.max_batch_size(config)
     if chosen:
         return _mixing(size, verdict, backend) if verdict.mixes else ""
     if verdict.mixes:
@@ -162,35 +164,34 @@ def hold_to(config: Mapping[str, Any], backend: str, verdict: probe.Verdict, cho
     )
 
 
-def pads_its_outputs(config: Mapping[str, Any]) -> bool:
+def pads_its_outputs(config: Fields) -> bool:
     """Whether an output has an open axis that no input has, as with a tokenizer that pads a batch to one length."""
     graph = _graph(config)
     open_inputs = any(-1 in spec.shape[1:] for spec in graph.inputs)
     return not open_inputs and any(-1 in spec.shape[1:] for spec in graph.outputs)
 
 
-def _is_fed_by_triton(config: Mapping[str, Any]) -> bool:
+def _is_fed_by_triton(config: Fields) -> bool:
     """Whether the model is given more than, or other than, the rows of its requests."""
     if any(key in config for key in ("sequence_batching", "batch_input", "batch_output")):
         return True
     return any(tensor.get("allow_ragged_batch") for tensor in config.get("input", ()))
 
 
-def _graph(config: Mapping[str, Any]) -> Graph:
-    batching = int(config.get("max_batch_size", 0)) > 0
+def _graph(config: Fields) -> Graph:
+    batching = config_json.max_batch_size(config) > 0
     inputs = [_spec(tensor, batching) for tensor in config.get("input", ())]
     outputs = [_spec(tensor, batching) for tensor in config.get("output", ())]
     return Graph(inputs, outputs)
 
 
-def _spec(tensor: Mapping[str, Any], batching: bool) -> TensorSpec:
+def _spec(tensor: Fields, batching: bool) -> TensorSpec:
     """A config's tensor as the model file sees it."""
-    dims = tensor["reshape"].get("shape", ()) if "reshape" in tensor else tensor.get("dims", ())
-    shape = tuple(int(dim) for dim in dims)
+    shape = tuple(config_json.model_dims(tensor))
     return TensorSpec(tensor["name"], datatype_of(tensor["data_type"]), (-1, *shape) if batching else shape)
 
 
-def refuse_scalars(config: Mapping[str, Any], file: Path) -> None:
+def refuse_scalars(config: Fields, file: Path) -> None:
     """Only a run shows for certain that TorchScript returns a 0-d tensor. Any other failure may be the data's."""
     torch = frameworks.runtime("pytorch")
     if _is_fed_by_triton(config) or torch.needs_own_process(file):

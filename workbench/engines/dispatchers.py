@@ -46,11 +46,14 @@ class InlineDispatcher(Dispatcher[LocalRequest]):
 
     def __init__(self, runner: Runner, timeout: float) -> None:
         self.pending = 0
-        self._runner, self._timeout = runner, timeout
+        self._runner = runner
+        self._timeout = timeout
         self._replies: Generator[Arrays, None, None] | None = None
 
     def start(self, request: LocalRequest, token: object) -> None:
-        self.pending, self._request, self._token = 1, request, token
+        self.pending = 1
+        self._request = request
+        self._token = token
         if request.call.streams:
             self._replies = self._runner.stream(request, self._timeout)
 
@@ -75,7 +78,8 @@ class ThreadDispatcher(Dispatcher[LocalRequest]):
 
     def __init__(self, runner: Runner, timeout: float) -> None:
         self.pending = 0
-        self._runner, self._timeout = runner, timeout
+        self._runner = runner
+        self._timeout = timeout
         self._requests: queue.SimpleQueue[tuple[LocalRequest, object] | None] = queue.SimpleQueue()
         self._events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []

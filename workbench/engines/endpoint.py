@@ -6,47 +6,74 @@ import contextlib
 import threading
 import time
 import weakref
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
+from ..config.generate import DEFAULT_BATCH
 from ..errors import DeadlineError, WorkbenchError
 from ..tensors.description import Description
 from ..wire.seam import Arrays, Call, Dispatcher, Endpoint, Reply, refuse_top_k
+from . import config_json
+from .config_json import Fields
 from .dispatchers import InlineDispatcher, LocalRequest, ThreadDispatcher
-from .engine import FileEngine, ProcessEngine, PythonEngine
+from .engine import PythonEngine, open_engine
 from .frameworks import failure
 from .pool import Pool, Ticket
 from .resolving import NO_LIMIT, version_of
 
-_ENGINES = {"python": PythonEngine, "paddle": ProcessEngine}
+
+class _Reshape(NamedTuple):
+    """A config's `reshape` of one tensor, whose open axes pair up in order."""
+
+    name: str
+    source: list[int]
+    target: list[int]
+
+    def apply(self, array: np.ndarray, batching: bool) -> np.ndarray:
+        rows = array.shape[:1] if batching else ()
+        row_shape = array.shape[len(rows) :]
+        open_sizes = iter([size for size, dim in zip(row_shape, self.source, strict=False) if dim == -1])
+        shape = [next(open_sizes) if dim == -1 else dim for dim in self.target]
+        return array.reshape(*rows, *shape)
 
 
-def _reshape(array: np.ndarray, source: Sequence[Any], target: Sequence[Any], batching: bool) -> np.ndarray:
-    """A config's `reshape`, whose open axes pair up in order."""
-    sizes = iter([size for size, dim in zip(array.shape[batching:], source, strict=False) if int(dim) == -1])
-    return array.reshape(*array.shape[:batching], *(next(sizes) if int(dim) == -1 else int(dim) for dim in target))
+def _reshapes(config: Fields, side: str) -> list[_Reshape]:
+    """Inputs go from their `dims` to what the model sees, and outputs the other way."""
+    found = []
+    for tensor in config.get(side, ()):
+        if "reshape" in tensor:
+            outer = [int(dim) for dim in tensor["dims"]]
+            inner = config_json.model_dims(tensor)
+            source, target = (outer, inner) if side == "input" else (inner, outer)
+            found.append(_Reshape(tensor["name"], source, target))
+    return found
 
 
 class LocalEndpoint(Endpoint[LocalRequest]):
-    remote, version, management = False, "", None
+    remote = False
+    version = ""
+    management = None
 
-    def __init__(
-        self, backend: str, file: Path, config: dict[str, Any], workers: int, threads: int, timeout: float
-    ) -> None:
-        self.url, self.timeout, self.in_flight = f"local:{file.name}", timeout, workers
-        self._config, self._backend, self._file, self._threads = config, backend, file.absolute(), threads
+    def __init__(self, backend: str, file: Path, config: Fields, workers: int, threads: int, timeout: float) -> None:
+        file = file.absolute()
+        self._arguments = (backend, file, config, workers, threads)
         self._description = Description(config, ordered=True)
         signature = self._description.signature
-        self.name, self._batching = signature.name, signature.batching
-        self._version = version_of(self._file, self.name)
+        self.name = signature.name
+        self.url = f"local:{file.name}"
+        self.timeout = timeout
+        self.in_flight = workers
+        self.batch_rows = DEFAULT_BATCH if signature.max_batch_size == NO_LIMIT else None
+        self._batching = signature.batching
+        self._version = version_of(file, self.name)
         self._streams = backend == "python" and signature.decoupled
-        self.batch_rows = 32 if signature.max_batch_size == NO_LIMIT else None
-        self._reshapes = {side: [t for t in config.get(side, ()) if "reshape" in t] for side in ("input", "output")}
-        self._pool = Pool(partial(_ENGINES.get(backend, FileEngine), backend, self._file, config, threads), workers)
+        self._input_reshapes = _reshapes(config, "input")
+        self._output_reshapes = _reshapes(config, "output")
+        self._pool = Pool(partial(open_engine, backend, file, config, threads), workers)
         weakref.finalize(self, self._pool.close)
         try:
             self._pool.fill(side_by_side=backend != "python")  # a debugger can follow a Python model's setup
@@ -56,17 +83,16 @@ class LocalEndpoint(Endpoint[LocalRequest]):
             raise failure(error) from error
 
     def __reduce__(self) -> tuple[object, ...]:
-        return LocalEndpoint, (self._backend, self._file, self._config, self.in_flight, self._threads, self.timeout)
+        return LocalEndpoint, (*self._arguments, self.timeout)
 
     def describe(self) -> Description:
         return self._description
 
     def prepare(self, call: Call, arrays: Arrays, datatypes: Mapping[str, str]) -> LocalRequest:
         refuse_top_k(call, "a local model")
-        for tensor in self._reshapes["input"]:
-            name, inner = tensor["name"], tensor["reshape"].get("shape", ())
-            if name in arrays:
-                arrays[name] = _reshape(arrays[name], tensor["dims"], inner, self._batching)
+        for reshape in self._input_reshapes:
+            if reshape.name in arrays:
+                arrays[reshape.name] = reshape.apply(arrays[reshape.name], self._batching)
         return LocalRequest(call, arrays)
 
     def dispatcher(self, timeout: float, single: bool = False) -> Dispatcher[LocalRequest]:
@@ -74,7 +100,8 @@ class LocalEndpoint(Endpoint[LocalRequest]):
 
     def run(self, request: LocalRequest, timeout: float) -> Arrays:
         call, arrays = request
-        deadline, ticket = time.monotonic() + timeout, Ticket()
+        deadline = time.monotonic() + timeout
+        ticket = Ticket()
         try:
             try:
                 engine = self._pool.claim(ticket, timeout)
@@ -94,7 +121,8 @@ class LocalEndpoint(Endpoint[LocalRequest]):
             yield self.run(request, timeout)
             return
         call, arrays = request
-        deadline, ticket = time.monotonic() + timeout, Ticket()
+        deadline = time.monotonic() + timeout
+        ticket = Ticket()
         try:
             try:
                 engine = self._pool.claim(ticket, timeout)
@@ -112,12 +140,10 @@ class LocalEndpoint(Endpoint[LocalRequest]):
             self._pool.release(ticket)  # an interrupt may have struck the first release
 
     def decode(self, reply: Arrays, call: Call) -> Reply:
-        outputs = reply
-        for tensor in self._reshapes["output"]:
-            name, inner = tensor["name"], tensor["reshape"].get("shape", ())
-            if name in outputs:
-                outputs[name] = _reshape(outputs[name], inner, tensor["dims"], self._batching)
-        return Reply(outputs, call.id, self._version)
+        for reshape in self._output_reshapes:
+            if reshape.name in reply:
+                reply[reshape.name] = reshape.apply(reply[reshape.name], self._batching)
+        return Reply(reply, call.id, self._version)
 
     def close(self) -> None:
         self._pool.close()

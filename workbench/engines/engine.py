@@ -5,21 +5,17 @@ from __future__ import annotations
 import contextlib
 import json
 import traceback
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from .. import tensors
 from ..errors import ConfigError, ModelError, WorkbenchError
 from ..wire.seam import Arrays, Call
-from . import frameworks, kit
+from . import config_json, frameworks, kit
+from .config_json import Fields
 from .model_code import ModelCode
 from .worker import Worker
-
-
-def _names(config: dict[str, Any], side: str) -> list[str]:
-    return [tensor["name"] for tensor in config[side]]
 
 
 class Engine:
@@ -32,12 +28,25 @@ class Engine:
         """Free what it holds. No call may be under way."""
 
 
+def open_engine(backend: str, file: Path, config: Fields, threads: int) -> Engine:
+    if backend == "python":
+        return PythonEngine(file, config)
+    if backend == "paddle":
+        return ProcessEngine(backend, file, config, threads)
+    return FileEngine(backend, file, config, threads)
+
+
+def _loader(backend: str, file: Path, config: Fields, threads: int) -> Callable[[], frameworks.Predictor]:
+    inputs = config_json.names(config, "input")
+    outputs = config_json.names(config, "output")
+    return partial(frameworks.load, backend, file, inputs, outputs, threads)
+
+
 class FileEngine(Engine):
     """An ONNX or TorchScript file, run in the caller's thread."""
 
-    def __init__(self, backend: str, file: Path, config: dict[str, Any], threads: int) -> None:
-        runtime = frameworks.runtime(backend)
-        self._predict = runtime.load(file, _names(config, "input"), _names(config, "output"), threads, None)
+    def __init__(self, backend: str, file: Path, config: Fields, threads: int) -> None:
+        self._predict = _loader(backend, file, config, threads)()
         self._text = [tensor["name"] for tensor in config["output"] if tensor["data_type"] == "TYPE_STRING"]
 
     def run(self, call: Call, arrays: Arrays, timeout: float) -> Arrays:
@@ -53,9 +62,8 @@ class FileEngine(Engine):
 class ProcessEngine(Engine):
     """A model file in a child process, for a runtime that holds the GIL."""
 
-    def __init__(self, backend: str, file: Path, config: dict[str, Any], threads: int) -> None:
-        inputs, outputs = _names(config, "input"), _names(config, "output")
-        self._worker = Worker(partial(frameworks.load, backend, file, inputs, outputs, threads))
+    def __init__(self, backend: str, file: Path, config: Fields, threads: int) -> None:
+        self._worker = Worker(_loader(backend, file, config, threads))
 
     def run(self, call: Call, arrays: Arrays, timeout: float) -> Arrays:
         return self._worker.run(arrays, timeout)
@@ -67,7 +75,7 @@ class ProcessEngine(Engine):
 class PythonEngine(Engine):
     """One instance of a model written with the kit. It runs in the caller's thread, where a debugger can follow."""
 
-    def __init__(self, backend: str, file: Path, config: dict[str, Any], threads: int) -> None:
+    def __init__(self, file: Path, config: Fields) -> None:
         self._code = ModelCode(file)
         try:
             with self._code.loading() as module:
@@ -77,7 +85,7 @@ class PythonEngine(Engine):
                         f"{file} has no TritonPythonModel made with triton_kit. Other Python models need wb.serve."
                     )
                 self._model = model()
-                self._model.start(config, file.parent)
+                self._model.start(dict(config), file.parent)
         except Exception as error:
             if isinstance(error, ModuleNotFoundError) and error.name == "triton_python_backend_utils":
                 raise ConfigError(

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from ..config.generate import tensor_fields
 from ..errors import ConfigError, WorkbenchError
-from . import batching
-from .frameworks import BACKENDS, Graph, identify, runtime
+from . import batching, config_json
+from .config_json import Fields
+from .frameworks import BACKENDS, DynamicAxes, Graph, identify, runtime
 
 
-def _fields(backend: str, file: Path, graph: Graph, max_batch_size: int | None) -> tuple[dict[str, Any], str]:
+def _fields(backend: str, file: Path, graph: Graph, max_batch_size: int | None) -> tuple[Fields, str]:
     if graph.unranked:
         raise ConfigError(
             f"the file states no shape for {sorted(graph.unranked)}. "
@@ -28,19 +27,20 @@ def _fields(backend: str, file: Path, graph: Graph, max_batch_size: int | None) 
 
 
 def from_file(
-    path: Path, example: object, dynamic_axes: Mapping[str, Sequence[int]] | None, max_batch_size: int | None
-) -> tuple[dict[str, Any], Path]:
+    path: Path, example: object, dynamic_axes: DynamicAxes | None, max_batch_size: int | None
+) -> tuple[dict[str, object], Path]:
     """The config of a model file, and that file. It warns if batching is off for want of evidence, or on against it."""
     backend, file = identify(path)
     try:
         graph = runtime(backend).graph(file, example, dynamic_axes)
         if example is not None and not graph.example and not graph.unranked:
             graph.example = batching.fit_example(example, graph.inputs)
-        fields, notice = _fields(backend, file, graph, max_batch_size)
+        found, notice = _fields(backend, file, graph, max_batch_size)
     except WorkbenchError as error:
         raise error.about(str(file)) from None
     batching.warn(file, notice)
-    platform = BACKENDS[backend][1]
+    fields = dict(found)
+    platform = BACKENDS[backend].platform
     if platform:
         fields["platform"] = platform
     else:
@@ -50,20 +50,17 @@ def from_file(
     return fields, file
 
 
-def complete(
-    config: Mapping[str, Any], backend: str, file: Path, unbatched: bool = False
-) -> tuple[dict[str, Any], str]:
+def complete(config: Fields, backend: str, file: Path, unbatched: bool = False) -> tuple[Fields, str]:
     """`max_batch_size`, `input` and `output` for a config that lacks its inputs or outputs, and a notice, or "".
 
     As in NVIDIA's backends, what the config states is kept, and tensors without a batch size mean no batching.
     `unbatched` says that a batch size of 0 was asked for, which a config cannot tell from none.
     """
-    size = int(config.get("max_batch_size", 0))
+    size = config_json.max_batch_size(config)
     undecided = not (size or unbatched or config.get("input") or config.get("output"))
-    fields, notice = _fields(backend, file, runtime(backend).graph(file), None if undecided else size)
-    sequence = config.get("sequence_batching", {})
-    fed_by_triton = {entry["name"] for entry in sequence.get("control_input", ())}
-    fed_by_triton |= {state[key] for state in sequence.get("state", ()) for key in ("input_name", "output_name")}
+    found, notice = _fields(backend, file, runtime(backend).graph(file), None if undecided else size)
+    fed_by_triton = config_json.supplied_inputs(config) + [state["output_name"] for state in config_json.states(config)]
+    fields = dict(found)
     for side in ("input", "output"):
         fields[side] = config.get(side) or [tensor for tensor in fields[side] if tensor["name"] not in fed_by_triton]
     if notice and undecided:

@@ -66,8 +66,7 @@ class Experiment:
         """Run the rows of two batches of one size in each other's company, alone and reversed. Returns `first`'s."""
         rows = count_rows(first)
         answers, others = self.answers(first), self.answers(second)
-        if any(others[name].shape != array.shape for name, array in answers.items()):
-            raise RowsMix("the shape of its outputs depends on the values of all rows in a batch")
+        _require_same_shapes(answers, others)
         seen = {name: np.concatenate([array, others[name]]) for name, array in answers.items()}
 
         # Any two places differ in some bit of their numbers, so one of these blends parts them.
@@ -83,7 +82,9 @@ class Experiment:
         judged = {name for name in self.responsive if answers[name].dtype.kind == "f"} if extreme else set()
         names = [name for name in answers if name not in judged]
         selections = [[*reversed(range(rows))], [0], [1], [rows - 1], [1, 0]]
-        for chosen in selections if names else ():
+        for chosen in selections:
+            if not names:
+                break
             outputs = self.answers(take(first, chosen))
             for name in names:
                 if not _close(outputs[name], answers[name][chosen], seen[name]):
@@ -95,8 +96,7 @@ class Experiment:
     def interleave(self, gapped: Arrays, whole: Arrays, whole_answers: Arrays) -> None:
         """Run rows that have gaps among their like, and then in turn with whole rows."""
         answers = self.answers(gapped)
-        if any(whole_answers[name].shape != array.shape for name, array in answers.items()):
-            raise RowsMix("the shape of its outputs depends on the values of all rows in a batch")
+        _require_same_shapes(answers, whole_answers)
         from_whole = np.arange(count_rows(whole)) % 2 == 1
         blended = self.answers(_blend(gapped, whole, from_whole))
         for name, expected in _blend(answers, whole_answers, from_whole).items():
@@ -110,6 +110,11 @@ class Experiment:
                 raise NotRepeatable(f"output {name!r} changes from run to run, as with a random operator or dropout")
 
 
+def _require_same_shapes(answers: Arrays, others: Arrays) -> None:
+    if any(others[name].shape != array.shape for name, array in answers.items()):
+        raise RowsMix("the shape of its outputs depends on the values of all rows in a batch")
+
+
 def _finite(array: np.ndarray) -> np.ndarray:
     return np.nan_to_num(array.astype(np.float64), nan=0, posinf=0, neginf=0)
 
@@ -117,7 +122,8 @@ def _finite(array: np.ndarray) -> np.ndarray:
 def _differs_by_row(array: np.ndarray) -> bool:
     if array.dtype.kind == "f":
         finite = np.isfinite(array)
-        highest, lowest = np.where(finite, array, -np.inf).max(axis=0), np.where(finite, array, np.inf).min(axis=0)
+        highest = np.where(finite, array, -np.inf).max(axis=0)
+        lowest = np.where(finite, array, np.inf).min(axis=0)
         return bool(np.any(highest > lowest))
     return bool(np.any(array != array[:1]))
 
@@ -143,7 +149,7 @@ def _close(got: np.ndarray, expected: np.ndarray, seen: np.ndarray) -> bool:
     if got.dtype.kind == "f":
         values = _finite(seen)
         room = 1e-3 * np.ptp(values, axis=0).max() + _precision(values) * np.abs(values).max()
-        agree = np.isclose(got.astype(np.float64), expected, 0, room, equal_nan=True)
+        agree = np.isclose(got.astype(np.float64), expected, rtol=0, atol=room, equal_nan=True)
     else:
         agree = got == expected
     return np.count_nonzero(~agree) <= agree.size // 1000  # rounding can tip a rare argmax or quantization step

@@ -22,9 +22,12 @@ import sys
 import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from triton_python_backend_utils import InferenceRequest, InferenceResponse
 
 Arrays = dict[str, np.ndarray]
 
@@ -35,10 +38,12 @@ class InvalidArgument(ValueError):
 
 def _dtype(data_type: str) -> np.dtype:
     name = data_type.removeprefix("TYPE_").lower()
-    return np.dtype({"string": "O", "bf16": "float32"}.get(name) or name.replace("fp", "float"))
+    if name == "string":
+        return np.dtype(object)
+    return np.dtype("float32" if name == "bf16" else name.replace("fp", "float"))
 
 
-def _each(function: Callable[[Any], Any], array: np.ndarray) -> np.ndarray:
+def _each(function: Callable[..., object], array: np.ndarray) -> np.ndarray:
     return np.fromiter(map(function, array.flat), object, array.size).reshape(array.shape)
 
 
@@ -46,7 +51,9 @@ class Input:
     """One input of a request."""
 
     def __init__(self, name: str, array: np.ndarray) -> None:
-        self.name, self.shape, self._array = name, array.shape, array
+        self.name = name
+        self.shape = array.shape
+        self._array = array
 
     @property
     def datatype(self) -> str:
@@ -56,7 +63,9 @@ class Input:
     def byte_size(self) -> int:
         """Its size on the wire."""
         array = self._array
-        return 4 * array.size + sum(map(len, array.flat)) if array.dtype == object else array.nbytes
+        if array.dtype == object:  # each element has a four-byte length before it
+            return 4 * array.size + sum(map(len, array.flat))
+        return array.nbytes
 
     def array(self, datatype: str | None = None) -> np.ndarray:
         """Its values, which must have `datatype` if one is named."""
@@ -81,8 +90,12 @@ class Input:
 class Request:
     """One request: `request["name"]` is an `Input`."""
 
-    def __init__(self, arrays: Arrays, parameters: Mapping[str, Any] | None = None, id: str = "") -> None:
-        self.arrays, self.parameters, self.id = arrays, parameters or {}, id
+    def __init__(
+        self, arrays: Arrays, parameters: Mapping[str, str | int | float | bool] | None = None, id: str = ""
+    ) -> None:
+        self.arrays = arrays
+        self.parameters = parameters or {}
+        self.id = id
 
     def __contains__(self, name: str) -> bool:
         return name in self.arrays
@@ -100,8 +113,8 @@ class Model:
     """
 
     binary: Collection[str] = ()  # BYTES inputs that `infer` takes as bytes; the others are decoded as UTF-8
-    infer: Callable[..., Any]  # takes the inputs by name, or in the config's order
-    handle: Callable[[Request], Any]
+    infer: Callable[..., object]  # takes the inputs by name, or in the config's order
+    handle: Callable[[Request], object]
 
     def setup(self) -> None:
         """Runs once per instance, before any request. `config`, `parameters`, `gpu` and `path` are ready."""
@@ -121,14 +134,16 @@ class Model:
     # The rest is the kit's own. `start`, `answer` and `replies` need no Triton, so `workbench.local` calls them too.
 
     def start(self, config: dict[str, Any], folder: Path, gpu: int | None = None) -> None:
-        self.config, self.folder, self.gpu = config, folder, gpu
+        self.config = config
+        self.folder = folder
+        self.gpu = gpu
         self.parameters = {key: value.get("string_value", "") for key, value in config.get("parameters", {}).items()}
         self.decoupled = bool(config.get("model_transaction_policy", {}).get("decoupled"))
         self._batching = int(config.get("max_batch_size", 0)) > 0
         self.input_names = input_names(config)
         states = config.get("sequence_batching", {}).get("state", [])
-        self.outputs = {state["output_name"]: state for state in states}
-        self.outputs = {tensor["name"]: tensor for tensor in config.get("output", [])} | self.outputs
+        self.outputs = {tensor["name"]: tensor for tensor in config.get("output", [])}
+        self.outputs.update({state["output_name"]: state for state in states})
         self._dtypes = {name: _dtype(tensor["data_type"]) for name, tensor in self.outputs.items()}
         # A failed batch is run again request by request, which state must not be put through.
         self._joins = self._batching and not hasattr(self, "handle") and "sequence_batching" not in config
@@ -142,7 +157,7 @@ class Model:
             raise TypeError("the model must define infer(self, ...) or handle(self, request).")
         return bind_arguments(self.input_names, inspect.signature(self.infer))
 
-    def _run(self, request: Request) -> Any:
+    def _run(self, request: Request) -> object:
         if hasattr(self, "handle"):
             return self.handle(request)
         arguments = {}
@@ -152,9 +167,12 @@ class Model:
         return self.infer(**arguments)
 
     def _rows(self, request: Request) -> int:
-        return len(next(iter(request.arrays.values()))) if self._batching and request.arrays else -1
+        """How many rows a request has, or -1 if the model does not batch."""
+        if not self._batching or not request.arrays:
+            return -1
+        return len(next(iter(request.arrays.values())))
 
-    def _checked(self, answer: Any, rows: int) -> Arrays:
+    def _checked(self, answer: object, rows: int) -> Arrays:
         if not isinstance(answer, Mapping):
             parts = answer if isinstance(answer, tuple) else (answer,)
             if len(parts) != len(self.outputs) or answer is None or inspect.isgenerator(answer):
@@ -172,8 +190,9 @@ class Model:
             raise TypeError(f"the model must return {list(self.outputs)}, got {list(answer)}.")
         return {name: self._output(name, value, rows) for name, value in answer.items()}
 
-    def _output(self, name: str, value: Any, rows: int) -> np.ndarray:
-        tensor, dtype = self.outputs[name], self._dtypes[name]
+    def _output(self, name: str, value: object, rows: int) -> np.ndarray:
+        tensor = self.outputs[name]
+        dtype = self._dtypes[name]
         array = np.array(value, object) if dtype.kind == "O" else np.asarray(value)
         if dtype.kind == "O":
             for item in array.flat:
@@ -183,9 +202,13 @@ class Model:
         elif array.dtype != dtype:
             array = _cast(name, array, dtype)
         dims = tensor["reshape"].get("shape", []) if "reshape" in tensor else tensor.get("dims", [])
-        shape = [rows] * self._batching + [int(dim) for dim in dims]
-        if array.ndim < len(shape) and set(shape[array.ndim :]) <= ({1} if array.ndim else {1, -1}):
-            array = array.reshape(array.shape + (1,) * (len(shape) - array.ndim))
+        shape = [int(dim) for dim in dims]
+        if self._batching:
+            shape.insert(0, rows)
+        # Trailing axes of size 1 may be left out, and a lone value fills open axes too.
+        missing = shape[array.ndim :]
+        if missing and all(dim == 1 or (dim == -1 and array.ndim == 0) for dim in missing):
+            array = array.reshape(array.shape + (1,) * len(missing))
         if array.ndim != len(shape) or any(dim not in (size, -1) for size, dim in zip(array.shape, shape, strict=True)):
             raise ValueError(f"output {name!r} must have shape {shape}, got {list(array.shape)}.")
         return np.ascontiguousarray(array)
@@ -195,10 +218,13 @@ class Model:
 
         The outputs are copies, so the model may reuse its buffers.
         """
-        groups: dict[Any, list[int]] = {}
+        groups: dict[object, list[int]] = {}
         for index, request in enumerate(requests):
-            key = tuple((name, array.shape[1:]) for name, array in request.arrays.items()) if self._joins else ()
-            groups.setdefault(key or index, []).append(index)
+            if self._joins and request.arrays:
+                row_shapes = tuple((name, array.shape[1:]) for name, array in request.arrays.items())
+                groups.setdefault(row_shapes, []).append(index)
+            else:
+                groups[index] = [index]
         answers: dict[int, Arrays | Exception] = {}
         for members in groups.values():
             answers.update(zip(members, self._answer_together([requests[index] for index in members]), strict=True))
@@ -209,7 +235,9 @@ class Model:
             alone = self._attempt(requests[0])
             return [alone if isinstance(alone, Exception) else _copied(alone)]
         # The batch is a copy, so a model that changes it and then fails leaves the requests as they came.
-        joined = {name: np.concatenate([request.arrays[name] for request in requests]) for name in requests[0].arrays}
+        joined = {}
+        for name in requests[0].arrays:
+            joined[name] = np.concatenate([request.arrays[name] for request in requests])
         outputs = self._attempt(Request(joined))
         if isinstance(outputs, Exception):
             half = len(requests) // 2
@@ -217,7 +245,8 @@ class Model:
         answers: list[Arrays | Exception] = []
         end = 0
         for request in requests:
-            start, end = end, end + self._rows(request)
+            start = end
+            end += self._rows(request)
             answers.append({name: array[start:end].copy() for name, array in outputs.items()})
         return answers
 
@@ -246,13 +275,15 @@ class Model:
         gpu = int(args["model_instance_device_id"]) if args["model_instance_kind"] == "GPU" else None
         self.start(json.loads(args["model_config"]), Path(self._triton.get_model_dir()), gpu)
 
-    def execute(self, requests: list[Any]) -> list[Any] | None:
+    def execute(self, requests: list[InferenceRequest]) -> list[InferenceResponse] | None:
         if not self.decoupled:
             if len(requests) == 1:  # Triton copies the outputs before the model runs again
                 return [self._response(self._attempt(self._request(requests[0])))]
-            return [self._response(answer) for answer in self.answer([self._request(r) for r in requests])]
+            answers = self.answer([self._request(request) for request in requests])
+            return [self._response(answer) for answer in answers]
         for request in requests:
-            sender, last = request.get_response_sender(), None
+            sender = request.get_response_sender()
+            last = None
             try:
                 for reply in self.replies(self._request(request)):
                     if sender.is_cancelled():
@@ -266,7 +297,7 @@ class Model:
     def finalize(self) -> None:
         self.teardown()
 
-    def _request(self, request: Any) -> Request:
+    def _request(self, request: InferenceRequest) -> Request:
         arrays = {tensor.name(): tensor.as_numpy() for tensor in request.inputs()}
         if len(arrays) > 1:
             arrays = {name: arrays[name] for name in self.input_names if name in arrays}
@@ -274,7 +305,7 @@ class Model:
             return Request(arrays, json.loads(request.parameters()), request.request_id())
         return Request(arrays)
 
-    def _response(self, answer: Arrays | Exception) -> Any:
+    def _response(self, answer: Arrays | Exception) -> InferenceResponse:
         triton = self._triton
         if not isinstance(answer, Exception):
             return triton.InferenceResponse([triton.Tensor(name, array) for name, array in answer.items()])
@@ -286,7 +317,8 @@ class Model:
 
     def _describe(self, error: Exception) -> str:
         """An error as the client reads it. It names the model, since Triton does not say which step failed."""
-        name, home = self.config["name"], self.folder.parent
+        name = self.config["name"]
+        home = self.folder.parent
         text = str(error)
         if not isinstance(error, InvalidArgument):
             text = f"{type(error).__name__}: {text}"
@@ -398,13 +430,20 @@ def _cast(name: str, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
         raise TypeError(f"output {name!r} must be {dtype}, got {array.dtype}.")
     with np.errstate(all="ignore"):
         cast = array.astype(dtype)
-        rounds = array.dtype.kind == dtype.kind == "f"
-        changed = np.isinf(cast) != np.isinf(array) if rounds else (cast != array) | (cast.astype(array.dtype) != array)
+        if array.dtype.kind == dtype.kind == "f":
+            changed = np.isinf(cast) != np.isinf(array)
+        else:
+            changed = (cast != array) | (cast.astype(array.dtype) != array)
     if changed.any():
         raise ValueError(f"output {name!r} must be {dtype}, which cannot hold the value {array[changed].flat[0]}.")
     return cast
 
 
-def model(function: Callable[..., Any], binary: Collection[str] = ()) -> type[Model]:
-    """The `TritonPythonModel` class for one function from arrays to arrays."""
+def model(function: Callable[..., object], binary: Collection[str] = ()) -> type[Model]:
+    """The `TritonPythonModel` class for one function from arrays to arrays.
+
+    Args:
+        function: Takes the inputs, each with the batch axis. Returns an array, a tuple of them or a dict.
+        binary: The BYTES inputs that it takes as bytes. Default: none, so all are decoded as UTF-8.
+    """
     return type("TritonPythonModel", (Model,), {"infer": staticmethod(function), "binary": binary})

@@ -20,12 +20,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any
 
 from . import kit
 
 # No module of a model can take one of these names.
-SHARED = {*sys.stdlib_module_names, "__main__", "numpy", "triton_kit", "workbench"}
+_SHARED = {*sys.stdlib_module_names, "__main__", "numpy", "triton_kit", "workbench"}
 _loading = threading.RLock()
 
 
@@ -43,13 +42,13 @@ def _module_names(folder: str) -> set[str]:
     sys.path_importer_cache.pop(folder, None)  # its listing may be from before the files were written
     names = {module.name for module in pkgutil.iter_modules([folder])}
     names |= {file.parent.name for file in Path(folder).glob("*/*.py")}
-    return {name for name in names if name.isidentifier()} - SHARED
+    return {name for name in names if name.isidentifier()} - _SHARED
 
 
 class _SourceLoader(SourceFileLoader):
     """Runs a file afresh with the model's builtins, and leaves no bytecode in a repository."""
 
-    def __init__(self, name: str, path: str, model_builtins: dict[str, Any]) -> None:
+    def __init__(self, name: str, path: str, model_builtins: dict[str, object]) -> None:
         super().__init__(name, path)
         self._builtins = model_builtins
 
@@ -65,7 +64,8 @@ class _PlainNames(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """Makes `helper` another name for the model's own module, for code that imports on its behalf, such as pickle."""
 
     def __init__(self, code: ModelCode) -> None:
-        self._code, self._thread = code, threading.get_ident()
+        self._code = code
+        self._thread = threading.get_ident()
 
     def find_spec(self, fullname: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         if self._code.owns(fullname) and threading.get_ident() == self._thread:
@@ -84,11 +84,12 @@ class ModelCode(importlib.abc.MetaPathFinder):
         self._package = f"model_{secrets.token_hex(4)}"
         # Triton also looks in the model folder, which the versions share.
         in_version = file.parent.name.isdecimal() and (file.parent.parent / "config.pbtxt").is_file()
-        self._home = file.parents[1 if in_version else 0].resolve()
-        self._folders = [str(folder) for folder in file.parents[: 2 if in_version else 1]]
+        folders = [file.parent, file.parent.parent] if in_version else [file.parent]
+        self._home = folders[-1].resolve()
+        self._folders = [str(folder) for folder in folders]
         self._names = {name for folder in self._folders for name in _module_names(folder)}
         self._working_folder = Path.cwd() if in_version else None  # a loose file is not yet held to a server's rules
-        self._allowed = set(SHARED)  # names that were seen not to come from the working folder
+        self._allowed = set(_SHARED)  # names that were seen not to come from the working folder
         self._path: list[str] | None = None  # `sys.path` as last seen, while the model loads
         self._builtins = vars(builtins) | {"__import__": self._import}
         self._importlib = ModuleType("importlib")
@@ -180,7 +181,8 @@ class ModelCode(importlib.abc.MetaPathFinder):
             try:
                 for plain in hidden:
                     del sys.modules[plain]
-                sys.meta_path[:0] = [self, plain_names]
+                sys.meta_path.insert(0, plain_names)
+                sys.meta_path.insert(0, self)
                 sys.modules.update({"triton_kit": kit, self._package: package, name: module})
                 loader.exec_module(module)
                 yield module

@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ..config.faults import Fault, warning
 from ..config.generate import config_type
 from ..errors import ConfigError, SetupError, WorkbenchError, nearest
 from ..tensors.shapes import matches
 from ..tensors.specs import TensorSpec
-from . import frameworks
+from . import config_json, frameworks
+from .config_json import Fields
 from .frameworks import Graph, torchscript
 from .frameworks.torch import positions
-
-Fields = Mapping[str, Any]
 
 
 def faults(config: Fields, backend: str, file: Path) -> Iterator[Fault]:
@@ -24,7 +22,7 @@ def faults(config: Fields, backend: str, file: Path) -> Iterator[Fault]:
             yield from _torchscript(config, file)
         else:
             runtime = frameworks.runtime(backend)
-            runtime.files(file)
+            runtime.files(file)  # raises if its weights are missing
             yield from _graph(config, runtime.graph(file), exact=backend == "onnxruntime")
     except SetupError as error:
         yield warning(1, f"{file.name} was not checked:", str(error))
@@ -32,23 +30,14 @@ def faults(config: Fields, backend: str, file: Path) -> Iterator[Fault]:
         yield Fault(1, "The model file cannot be served:", str(error))
 
 
-def _supplied(config: Fields) -> list[str]:
-    """The inputs that Triton feeds by itself."""
-    sequence = config.get("sequence_batching", {})
-    return [
-        *(entry.get("name", "") for entry in sequence.get("control_input", ())),
-        *(state.get("input_name", "") for state in sequence.get("state", ())),
-        *(name for entry in config.get("batch_input", ()) for name in entry.get("target_name", ())),
-    ]
-
-
 def _graph(config: Fields, graph: Graph, exact: bool) -> Iterator[Fault]:
-    batching = int(config.get("max_batch_size", 0)) > 0
+    batching = config_json.max_batch_size(config) > 0
     scattered = {name for entry in config.get("batch_output", ()) for name in entry.get("target_name", ())}
     for side, specs in (("input", graph.inputs), ("output", graph.outputs)):
         known = {spec.name: spec for spec in specs}
         for index, tensor in enumerate(config.get(side, ())):
-            at, name = f"{side}[{index}]", tensor.get("name", "")
+            at = f"{side}[{index}]"
+            name = tensor.get("name", "")
             who = f"{side.capitalize()} {name!r}"
             if name not in known:
                 if not (name in graph.defaults and tensor.get("optional")):
@@ -61,21 +50,24 @@ def _graph(config: Fields, graph: Graph, exact: bool) -> Iterator[Fault]:
             if tensor.get("dims") and name not in graph.unranked | scattered:
                 yield from _shape(f"{at}.dims", who, tensor, known[name], batching, exact and side == "output")
     if config.get("input") and config.get("output"):  # else the backend completes the config
-        given = {tensor.get("name") for tensor in config["input"]} | set(_supplied(config))
-        for spec in (spec for spec in graph.inputs if spec.name not in given):
-            yield Fault("input", f"The model file's input {spec.name!r} is not in the config.", f"Add it: {spec}.")
+        given = config_json.names(config, "input") + config_json.supplied_inputs(config)
+        for spec in graph.inputs:
+            if spec.name not in given:
+                yield Fault("input", f"The model file's input {spec.name!r} is not in the config.", f"Add it: {spec}.")
     names = [spec.name for spec in graph.inputs]
-    for name in (name for name in _supplied(config) if name not in names):
-        yield Fault(
-            "sequence_batching", f"Triton would feed {name!r}, which the model file lacks.", nearest(name, names)
-        )
+    for name in config_json.supplied_inputs(config):
+        if name not in names:
+            problem = f"Triton would feed {name!r}, which the model file lacks."
+            yield Fault("sequence_batching", problem, nearest(name, names))
 
 
 def _shape(at: str, who: str, tensor: Fields, spec: TensorSpec, batching: bool, exact: bool) -> Iterator[Fault]:
-    dims = [int(dim) for dim in (tensor["reshape"].get("shape", ()) if "reshape" in tensor else tensor["dims"])]
-    whole, real = [-1] * batching + dims, list(spec.shape)
+    dims = config_json.model_dims(tensor)
+    whole = [-1, *dims] if batching else dims
+    real = list(spec.shape)
+    real_dims = real[1:] if batching else real
     has = f"the model file has {real}"
-    fix = f"Use dims: {real[batching:]}." if real[batching:] else "Use dims: [1] with reshape { shape: [] }."
+    fix = f"Use dims: {real_dims}." if real_dims else "Use dims: [1] with reshape { shape: [] }."
     if tensor.get("allow_ragged_batch"):
         if real != [-1]:
             yield Fault(at, f"{who} is ragged, so it arrives flat, but {has}.", "Export it with the shape [-1].")
@@ -108,7 +100,7 @@ def _torchscript(config: Fields, file: Path) -> Iterator[Fault]:
 
 def _torch_inputs(config: Fields, forward: torchscript.Forward) -> Iterator[Fault]:
     names = list(forward.arguments)
-    inputs = [tensor.get("name", "") for tensor in config.get("input", ())] + _supplied(config)
+    inputs = config_json.names(config, "input") + config_json.supplied_inputs(config)
     call = f"forward({', '.join(names)})"
     if forward.takes_dict or not inputs:
         return
@@ -130,7 +122,7 @@ def _torch_inputs(config: Fields, forward: torchscript.Forward) -> Iterator[Faul
 def _torch_outputs(config: Fields, forward: torchscript.Forward) -> Iterator[Fault]:
     if forward.returns == ["Any"]:
         return
-    outputs = [tensor.get("name", "") for tensor in config.get("output", ())]
+    outputs = config_json.names(config, "output")
     for index, (name, place) in enumerate(zip(outputs, positions(outputs), strict=True)):
         at = f"output[{index}].name"
         if place >= len(forward.returns):
@@ -151,9 +143,8 @@ def require_runnable(config: Fields, backend: str, file: Path) -> list[str]:
 
 
 def refuse_unsupported(config: Fields) -> None:
-    sequence = config.get("sequence_batching", {})
     lacking = [key for key in ("batch_input", "batch_output", "model_operations") if config.get(key)]
-    for tensor in (*config.get("input", ()), *config.get("output", ()), *sequence.get("state", ())):
+    for tensor in (*config.get("input", ()), *config.get("output", ()), *config_json.states(config)):
         name = tensor.get("name") or tensor.get("input_name")
         if tensor.get("allow_ragged_batch"):
             lacking.append(f"ragged batching (allow_ragged_batch of {name!r})")

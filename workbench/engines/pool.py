@@ -31,7 +31,8 @@ class Pool:
     """
 
     def __init__(self, open_engine: Callable[[], Engine], size: int) -> None:
-        self._open, self._size = open_engine, size
+        self._open = open_engine
+        self._size = size
         self.engines: dict[int, Engine] = {}
         self._holders: dict[int, Ticket] = {}
         self._wake: queue.SimpleQueue[None] = queue.SimpleQueue()
@@ -45,8 +46,12 @@ class Pool:
             self.engines[slot] = self._open()
 
         try:
-            with ThreadPoolExecutor(self._size) as threads:
-                list((threads.map if side_by_side else map)(add, range(self._size)))
+            if side_by_side:
+                with ThreadPoolExecutor(self._size) as threads:
+                    list(threads.map(add, range(self._size)))
+            else:
+                for slot in range(self._size):
+                    add(slot)
         except BaseException:
             self.close()
             raise
@@ -111,4 +116,6 @@ class Pool:
         """A child opens engines of its own when it needs them."""
         # The parent's are never freed here: a session's destructor would wait for threads that a child does not have.
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self.engines))
-        self.engines, self._holders, self._wake = {}, {}, queue.SimpleQueue()
+        self.engines = {}
+        self._holders = {}
+        self._wake = queue.SimpleQueue()

@@ -11,7 +11,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -20,6 +19,7 @@ from ..tensors import DTYPES
 from ..tensors.shapes import Shape
 from ..wire.seam import Call
 from . import samples
+from .config_json import Fields
 from .engine import PythonEngine
 from .frameworks import Arrays, Graph, Predictor, cores, last_line, runtime
 from .independence import Experiment, NotRepeatable, RowsMix, RunFailed, count_rows, take
@@ -27,7 +27,7 @@ from .worker import Worker, WorkerDied, predictor
 
 _SMALL_FILE_BYTES = 2**23
 _SMALL_ROW_ELEMENTS = 2**12
-_LARGE_FILE_BYTES = 2**28  # above this the model runs in a child, which takes the blow if memory runs out
+_LARGE_FILE_BYTES = 2**28  # above this the model runs in a child, in case memory runs out
 _LOAD_SECONDS = 60  # for a Python model's imports and setup
 _PYTHON_SECONDS = 30  # for all runs of a Python model together
 _TEARDOWN_SECONDS = 5
@@ -84,8 +84,8 @@ def _identity(path: Path) -> object:
     return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
 
 
-def examine_python(file: Path, config: dict[str, Any], graph: Graph) -> Verdict:
-    """The same for a Python model, with its config in JSON form. Its code runs in a child process, with a deadline."""
+def examine_python(file: Path, config: Fields, graph: Graph) -> Verdict:
+    """The same for a Python model. Its code runs in a child process, with a deadline."""
     try:
         worker = Worker(partial(_load_python, file.absolute(), config), _LOAD_SECONDS, quiet=True)
         with contextlib.closing(worker), np.errstate(all="ignore"):
@@ -108,9 +108,9 @@ def examine_python(file: Path, config: dict[str, Any], graph: Graph) -> Verdict:
         return Verdict(reason=f"it could not be loaded here ({last_line(error)})", loads=False)
 
 
-def _load_python(file: Path, config: dict[str, Any]) -> Predictor:
+def _load_python(file: Path, config: Fields) -> Predictor:
     """A predictor for the child process. A batch with no inputs tears the model down."""
-    engine = PythonEngine("python", file, config, threads=1)
+    engine = PythonEngine(file, config)
 
     def predict(arrays: Arrays) -> Arrays:
         if not arrays:
@@ -150,6 +150,7 @@ class _Probe:
 
     @property
     def cheap(self) -> bool:
+        """Whether runs cost so little that every kind of data can be tried."""
         return self.light and sum(map(math.prod, self.shapes.values())) <= _SMALL_ROW_ELEMENTS
 
     @property
@@ -158,6 +159,7 @@ class _Probe:
 
     @property
     def unresponsive(self) -> list[str]:
+        """The outputs that have so far been the same for every row, and so show nothing."""
         return [spec.name for spec in self.graph.outputs if spec.name not in self.experiment.responsive]
 
     def verdict(self) -> Verdict:
@@ -227,7 +229,8 @@ class _Probe:
 
     def _trials(self, plain: Recipe) -> Iterator[_Trial]:
         """The most lifelike data first."""
-        example, rows = self.graph.example, self.rows
+        example = self.graph.example
+        rows = self.rows
         if example:
             count = count_rows(example)
             places = (self.random.permutation(max(2 * rows, count)) % count).tolist()
@@ -238,8 +241,9 @@ class _Probe:
         varied = self._varied(plain)
         reals = [spec.name for spec in self.graph.inputs if samples.is_real(spec)]
         for first, second, extreme in samples.KINDS_OF_FLOATS:
-            recipes = [varied | dict.fromkeys(reals, values) for values in (first, second)]
-            yield _Trial(self._make(recipes[0], rows), self._make(recipes[1], rows), extreme)
+            first_batch = self._make(varied | dict.fromkeys(reals, first), rows)
+            second_batch = self._make(varied | dict.fromkeys(reals, second), rows)
+            yield _Trial(first_batch, second_batch, extreme)
 
         integers = [spec.name for spec in self.graph.inputs if DTYPES[spec.datatype].kind in "iu"]
         if integers and (self.unresponsive or self.cheap):
@@ -257,8 +261,8 @@ class _Probe:
                 continue
             passed.append(trial)
             # A class or a flag can hide mixing on one kind of data, and so can a value that is not finite.
-            telling = all(array.dtype.kind == "f" for array in answers.values()) and _all_finite(answers)
-            if telling and trial.covers_inputs and not self.unresponsive and not self.cheap:
+            conclusive = all(array.dtype.kind == "f" for array in answers.values()) and _all_finite(answers)
+            if conclusive and trial.covers_inputs and not self.unresponsive and not self.cheap:
                 break
         if not passed:
             raise errors[0]
@@ -272,7 +276,7 @@ class _Probe:
             return self.experiment.compare(trial.first, trial.second, trial.extreme)
 
     def _try_edges(self, batch: Arrays) -> None:
-        """Equal rows and rows of zeros, of which an output that counts unique values or hits has another number."""
+        """Equal rows and rows of zeros, for which an output of unique or non-zero values has too few rows."""
         twins = take(batch, [0, 0, 1])
         zeros = {name: array if array.dtype == object else np.zeros_like(array) for name, array in twins.items()}
         for edge in (twins, zeros):

@@ -10,23 +10,23 @@ import warnings
 from collections.abc import Mapping
 from importlib.machinery import PathFinder
 from pathlib import Path, PurePosixPath
-from typing import Any
 
 from .._helpers import files
 from ..config.faults import Fault, Faults, warning
 from ..errors import WorkbenchError
 from . import kit
+from .config_json import Fields
 
 _MAX_SOURCE_BYTES = 2**26
 
 
-def faults(config: Mapping[str, Any], main: str, shipped: Mapping[str, Path]) -> Faults:
-    """`config` is in JSON form. `shipped` has the files that the model can import, and `main` is the model's own."""
+def faults(config: Fields, main: str, shipped: Mapping[str, Path]) -> Faults:
+    """`shipped` has the files that the model can import, and `main` is the model's own."""
     yield from binding_faults(config, shipped[main], shipped.get("triton_kit.py"))
     yield from _hidden_modules(main, shipped)
 
 
-def binding_faults(config: Mapping[str, Any], file: Path, stored_kit: Path | None) -> Faults:
+def binding_faults(config: Fields, file: Path, stored_kit: Path | None) -> Faults:
     """Whether the kit can tell which argument of `infer` takes which input."""
     signature = _infer_signature(file)
     if signature is None or not config.get("input"):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import warnings
 from pathlib import Path
 from typing import Any
@@ -88,20 +89,27 @@ def _version_folder(path: Path, version: int | None, config: Config) -> Path:
 
 
 def _backend(path: Path, place: Path, config: Config) -> str:
-    proto = Config(config.proto).proto
+    proto = copy.copy(config.proto)
     if place != path:
         serving.infer_backend(proto, path)
     named = fields.backend(proto) or proto.platform
     if named in ("python", *frameworks.BACKENDS) or fields.backend(config.proto) or config.platform:
         return named
-    script = place / (config.default_model_filename or "model.py") if place.is_dir() else place
+    script = _script(place, config)
     if script.suffix == ".py" and (script == place or script.is_file()):
         return "python"
     return frameworks.identify(place)[0]
 
 
+def _script(place: Path, config: Config) -> Path:
+    """Where a Python model's file would be."""
+    if not place.is_dir():
+        return place
+    return place / (config.default_model_filename or "model.py")
+
+
 def _python_file(place: Path, config: Config) -> Path:
-    file = place / (config.default_model_filename or "model.py") if place.is_dir() else place
+    file = _script(place, config)
     if not file.is_file():
         raise FileError(f"there is no file {file}.")
     in_bf16 = [spec.name for spec in config.inputs + config.outputs if spec.datatype == "BF16"]
@@ -127,7 +135,8 @@ def _probed(file: Path, config: Config, example: object) -> Config:
 
 def _model_file(place: Path, backend: str, filename: str) -> Path:
     """The file that Triton would open. Where a folder has no such file, its only model file will do."""
-    if place.is_dir() and (filename or any((place / name).exists() for name in frameworks.BACKENDS[backend][2])):
+    has_usual_file = any((place / name).exists() for name in frameworks.BACKENDS[backend].file_names)
+    if place.is_dir() and (filename or has_usual_file):
         return frameworks.model_file(place, backend, filename)
     return frameworks.identify(place)[1]
 

@@ -46,7 +46,8 @@ def _per_row(shape: Shape) -> Shape:
 
 def normal(random: Random, shape: Shape) -> np.ndarray:
     """Values near zero. Rows differ in level and spread, so that pooling does not make them alike."""
-    spread, level = random.uniform(0.3, 1.5, _per_row(shape)), random.normal(0, 0.5, _per_row(shape))
+    spread = random.uniform(0.3, 1.5, _per_row(shape))
+    level = random.normal(0, 0.5, _per_row(shape))
     return random.normal(size=shape) * spread + level
 
 
@@ -67,14 +68,14 @@ def tiny(random: Random, shape: Shape) -> np.ndarray:
     return wide(random, shape, 4) * 1e-6
 
 
-def louder(random: Random, shape: Shape) -> np.ndarray:
+def larger(random: Random, shape: Shape) -> np.ndarray:
     """Values that move any scale which a model takes from a batch of `normal` ones."""
     return normal(random, shape) * 2
 
 
 # The values of two batches that are blended, and whether they are extreme.
 KINDS_OF_FLOATS: list[tuple[Values, Values, bool]] = [
-    (normal, louder, False),
+    (normal, larger, False),
     (fractions, fractions, False),
     (partial(wide, digits=3), partial(wide, digits=3), True),
     (tiny, tiny, True),
@@ -163,8 +164,9 @@ def choices(spec: TensorSpec, words: Sequence[str]) -> list[Values]:
     if is_real(spec):
         return [fractions]
     if kind == "O":
-        texts = [words or _WORDS, [str(number) for number in range(100)]]
-        return [partial(drawn, choices=objects([text.encode() for text in group])) for group in texts]
+        texts = objects([word.encode() for word in words or _WORDS])
+        numerals = objects([str(number).encode() for number in range(100)])
+        return [partial(drawn, choices=texts), partial(drawn, choices=numerals)]
     if kind == "b":
         return [partial(whole, low=0, high=1)]
     if "mask" in spec.name.lower():

@@ -1,9 +1,10 @@
-"""A model file that runs in a child process, where it can crash, hang or hold the GIL without harm to its owner."""
+"""A model that runs in a child process, where it can crash, hang or hold the GIL without harm to its owner."""
 
 from __future__ import annotations
 
 import _thread
 import contextlib
+import io
 import os
 import pickle
 import subprocess
@@ -13,7 +14,6 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from .._helpers import forks
 from ..errors import DeadlineError, ModelError
@@ -35,8 +35,8 @@ class Worker:
         self._load = load
         self._load_seconds = load_seconds
         self._quiet = quiet
-        self._child: Any = None
-        self._in_step = False  # whether the child is loaded, and every answer of it has been read
+        self._child: subprocess.Popen[bytes] | None = None
+        self._ready = False  # whether the child is loaded, and every answer of it has been read
         forks.watch(self)
         self._start()
 
@@ -51,24 +51,28 @@ class Worker:
             env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "GLOG_minloglevel": "2"},
             start_new_session=True,
         )
-        error = self._exchange(self._load, self._load_seconds)
-        if error is not None:
+        answer = self._exchange(self._load, self._load_seconds)
+        if isinstance(answer, Exception):
             self.close()
-            raise error
-        self._in_step = True
+            raise answer
+        self._ready = True
 
     def run(self, arrays: Arrays, timeout: float) -> Arrays:
-        if not self._in_step or self._child.poll() is not None:
+        if not self._ready or self._child is None or self._child.poll() is not None:
             self._start()
-        self._in_step = False  # so it stays if an interrupt comes anywhere below
+        self._ready = False  # so it stays if an interrupt comes anywhere below
         answer = self._exchange(arrays, timeout)
-        self._in_step = True
+        self._ready = True
         if isinstance(answer, Exception):
             raise answer
         return answer
 
-    def _exchange(self, message: object, timeout: float) -> Any:
-        child, deadline = self._child, time.monotonic() + timeout
+    def _exchange(self, message: object, timeout: float) -> Arrays | Exception:
+        child = self._child
+        assert child is not None
+        assert child.stdin is not None
+        assert child.stdout is not None
+        deadline = time.monotonic() + timeout
         waiting = threading.Lock()
         waiting.acquire()
         try:
@@ -90,7 +94,7 @@ class Worker:
             waiting.release()
 
     def close(self) -> None:
-        self._in_step = False
+        self._ready = False
         child = self._child
         if child is None:
             return
@@ -98,16 +102,18 @@ class Worker:
         with contextlib.suppress(subprocess.TimeoutExpired):  # an interrupt can leave Popen's own lock held
             child.wait(5)
         _forget_openmp(child.pid)
-        for pipe in (child.stdin, child.stdout):
+        for pipe in _pipes(child):
             with contextlib.suppress(OSError):
                 pipe.close()
         self._child = None
 
     def after_fork(self) -> None:
-        child, self._child, self._in_step = self._child, None, False
+        child = self._child
+        self._child = None
+        self._ready = False
         if child is not None:
-            child.stdin.raw.close()  # closing the buffer would send what the parent has written so far again
-            child.stdout.raw.close()
+            for pipe in _pipes(child):
+                pipe.raw.close()  # closing the buffer would send what the parent has written so far again
             child.returncode = 0  # it is not this process's to wait for
 
 
@@ -122,6 +128,10 @@ def predictor(
             yield partial(worker.run, timeout=_TRIAL_SECONDS)
     else:
         yield load()
+
+
+def _pipes(child: subprocess.Popen[bytes]) -> list[io.BufferedReader | io.BufferedWriter]:
+    return [pipe for pipe in (child.stdin, child.stdout) if isinstance(pipe, io.BufferedReader | io.BufferedWriter)]
 
 
 def _kill_if_late(child: subprocess.Popen[bytes], waiting: threading.Lock, timeout: float) -> None:
@@ -143,7 +153,7 @@ def work() -> None:
     with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
             message = pickle.load(sys.stdin.buffer)
-            answer: Arrays | Exception | None = None
+            answer: Arrays | Exception = {}
             try:
                 if predict is None:
                     predict = message()

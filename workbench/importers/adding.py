@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from .._helpers import files
 from ..config import differences, fields, layout, serving
@@ -30,7 +31,7 @@ class Addition:
     config_folder: Path | None  # where the config was read from, with the files that it names
     extras: Payload | None  # None if `files=` was left out
     overwrite: bool
-    options: dict[str, Any]
+    options: dict[str, object]
     notes: list[str] = field(default_factory=list)  # what the user should be told
     drops_default_batching: bool = False  # which needs no overwrite=, so that a cell can run again with other code
 
@@ -200,8 +201,8 @@ class Addition:
         if self._lists_versions(new):
             return True
         # `add` writes lists of versions itself, and drops a policy that could block a Python model.
-        adjusted = old.version_policy.HasField("specific") or not old.proto.HasField("version_policy")
-        return self._gives_policy(new) and not adjusted
+        written_by_add = old.version_policy.HasField("specific") or not old.proto.HasField("version_policy")
+        return self._gives_policy(new) and not written_by_add
 
     def _gives_policy(self, new: Config) -> bool:
         in_options = "versions" in self.options or "version_policy" in self.options
@@ -220,10 +221,10 @@ class Addition:
             policy = versions.policy_of(old.proto)
         else:
             policy = versions.ALL if versions.can_be_tried(new.proto) else None
-        reshaped = old is not None and _reshaped(new, old)
-        history = versions.History(self.folder, new.proto, policy, asked, reshaped, pinned)
+        other_tensors = old is not None and _has_other_tensors(new, old)
+        history = versions.History(self.folder, new.proto, policy, asked, other_tensors, pinned)
         only_settings = self.model is None and not self.extras and bool(history.present)
-        if only_settings and (asked or not (reshaped or versions.can_be_tried(new.proto))):
+        if only_settings and (asked or not (other_tensors or versions.can_be_tried(new.proto))):
             return history.plan_as_told(None)
         if self._lists_versions(new):
             return history.plan_as_told(contents)
@@ -231,9 +232,9 @@ class Addition:
 
     def _may_affect_ensembles(self, new: Config, old: Config, plan: versions.Plan) -> bool:
         dropped = set(serving.served_versions(old.proto, self.folder)) - set(plan.served)
-        return bool(dropped) or new.max_batch_size < old.max_batch_size or _reshaped(new, old)
+        return bool(dropped) or new.max_batch_size < old.max_batch_size or _has_other_tensors(new, old)
 
-    def _note_misfit(self, ensemble: Any, new: Config) -> None:
+    def _note_misfit(self, ensemble: ModelConfig, new: Config) -> None:
         fault = next(repository_rules.ensemble_faults(ensemble, {new.name: new.proto}), None)
         if fault is not None:
             self.notes.append(
@@ -245,7 +246,7 @@ class Addition:
 def _main_file(config: Config, contents: Payload) -> str:
     """The name, among a version's files, of the one that Triton opens."""
     backend = fields.backend(config.proto)
-    usual = ("model.py",) if backend == "python" else frameworks.BACKENDS[backend][2]
+    usual = ("model.py",) if backend == "python" else frameworks.BACKENDS[backend].file_names
     names = [config.default_model_filename] if config.default_model_filename else usual
     for name in [*names, f"{names[0]}/{usual[0]}"]:
         if name in contents:
@@ -260,7 +261,7 @@ def _batch_alike(first: Config, second: Config) -> bool:
     return first.max_batch_size == second.max_batch_size and first.dynamic_batching == second.dynamic_batching
 
 
-def _reshaped(new: Config, old: Config) -> bool:
+def _has_other_tensors(new: Config, old: Config) -> bool:
     return settings.interface(new) != settings.interface(old)
 
 

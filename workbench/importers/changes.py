@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import numbers
 from pathlib import Path
-from typing import Any
 
 from .._helpers.files import StrPath, local_path, lock, os_errors
 from ..config import layout, serving
@@ -24,7 +24,7 @@ def add(
     config: Config | StrPath | None,
     files: ExtraFiles | None,
     overwrite: bool,
-    options: dict[str, Any],
+    options: dict[str, object],
 ) -> tuple[Path, list[str]]:
     """The folder of the version that answers now, and what the user should be warned of."""
     check_names(options, "model", "config", "files", "overwrite", *settings.FILE_OPTIONS)
@@ -32,7 +32,8 @@ def add(
         config_folder = None
         if config is not None and not isinstance(config, Config):
             path = local_path(config)
-            config, config_folder = Config.read(path), path if path.is_dir() else path.parent
+            config = Config.read(path)
+            config_folder = path if path.is_dir() else path.parent
         addition = Addition(
             folder=folder,
             model=None if model is None else local_path(model),
@@ -72,7 +73,7 @@ def _remove_version(folder: Path, version: int) -> None:
         raise NotFoundError(f"there is no version {version}. It has {present}.")
     if folder.is_symlink():
         raise ConfigError(f"{folder} is a link to {folder.resolve()}. Remove the version in that repository.")
-    users = [c.name for c in ensembles_with(folder) if version in pinned_versions([c], folder.name)]
+    users = [each.name for each in ensembles_with(folder) if version in pinned_versions([each], folder.name)]
     if users:
         raise ConfigError(f"version {version} is a step of the ensemble(s) {users}. Change or remove those first.")
 
@@ -81,7 +82,7 @@ def _remove_version(folder: Path, version: int) -> None:
     for named in named_files.named_by(old.proto):
         if Path(named.name).parts[:1] == (str(version),):
             raise ConfigError(f"its config names {named.name!r}, which would go too. Move that file first.")
-    completed = old.replace().proto
+    completed = copy.copy(old.proto)
     serving.infer_backend(completed, folder)
     new = old.replace(version_policy=versions.policy_without(version, completed, folder))
     if new != old:

@@ -6,7 +6,8 @@ import filecmp
 import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from .._helpers.files import local_path
 from ..config import fields, layout
@@ -24,9 +25,10 @@ def is_python(model: Path) -> bool:
     return model.suffix == ".py" or (model / "model.py").is_file()
 
 
-def of_model(model: Path, c: Any) -> Payload:
-    """The files of a model file or folder, with the names that the config `c` makes Triton look for."""
-    backend, filename = fields.backend(c), c.default_model_filename
+def of_model(model: Path, config: ModelConfig) -> Payload:
+    """The files of a model file or folder, with the names that `config` makes Triton look for."""
+    backend = fields.backend(config)
+    filename = config.default_model_filename
     if backend in frameworks.BACKENDS:
         kind, main = frameworks.identify(model)
         if kind != backend:
@@ -50,8 +52,7 @@ def of_extras(extras: ExtraFiles) -> Payload:
     if isinstance(extras, Mapping):
         named = [(os.fspath(name), local_path(path)) for name, path in extras.items()]
     else:
-        many = isinstance(extras, Iterable) and not isinstance(extras, str | os.PathLike)
-        given: Any = extras if many else [extras]
+        given = extras if isinstance(extras, Iterable) and not isinstance(extras, str | os.PathLike) else [extras]
         named = [(path.name, path) for path in map(local_path, given)]
     payload: Payload = {}
     for name, path in named:
@@ -77,15 +78,19 @@ def complete(payload: Payload) -> Payload:
             raise ConfigError(f"{name!r} would lie outside the version folder.")
         if not file.is_file():
             raise FileError(f"there is no file {file}.")
-    imports = [entry for name, file in payload.items() if name.endswith(".py") for entry in imports_of(file)]
-    if f"{KIT}.py" not in payload and any(entry.module == KIT for entry in imports):
+    imported: set[str] = set()
+    for name, file in payload.items():
+        if name.endswith(".py"):
+            imported.update(entry.module for entry in imports_of(file))
+    if KIT in imported and f"{KIT}.py" not in payload:
         return payload | {f"{KIT}.py": Path(kit.__file__)}
     return payload
 
 
-def stored(folder: Path, c: Any) -> Payload:
-    """The files in a version folder. A label file that the config `c` names there belongs to the config."""
-    others = {PLACEHOLDER, *(os.path.relpath(named.name, folder.name) for named in named_files.named_by(c))}
+def stored(folder: Path, config: ModelConfig) -> Payload:
+    """The files in a version folder. A label file that `config` names there belongs to the config."""
+    others = {os.path.relpath(named.name, folder.name) for named in named_files.named_by(config)}
+    others.add(PLACEHOLDER)
     return {name: file for name, file in layout.files_in(folder).items() if name not in others}
 
 

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+from tritonclient.grpc.model_config_pb2 import ModelInput, ModelOutput
 
 from ..config import fields
 from ..config.model_config import Config
@@ -23,7 +26,7 @@ def choose(name: str, model: Path | None, config: Config | None, old: Config | N
     if config is not None:
         return config.replace(name=name, **changes)
     if {"inputs", "outputs"} <= options.keys():
-        changes.setdefault("backend", _backend(model, changes))
+        changes.setdefault("backend", _backend(model, changes.get("platform")))
         return Config.from_specs(name, **changes)
     if model is None or payload.is_python(model):
         if old is None:
@@ -37,10 +40,10 @@ def choose(name: str, model: Path | None, config: Config | None, old: Config | N
     return new
 
 
-def _backend(model: Path | None, options: dict[str, Any]) -> str:
+def _backend(model: Path | None, platform: object) -> str:
     """The backend for `inputs=` and `outputs=` that come with none."""
-    if options.get("platform") in PLATFORMS:
-        return PLATFORMS[options["platform"]]
+    if isinstance(platform, str) and platform in PLATFORMS:
+        return PLATFORMS[platform]
     suffix = model.suffix.lower() if model else ""
     return frameworks.SUFFIXES.get(suffix) or FILES.get(f"model{suffix}", "python")
 
@@ -54,7 +57,7 @@ def _fits(config: Config, model: Path) -> bool:
     return not any(fault.severity == "error" for fault in model_rules.faults(config.to_dict(), backend, file))
 
 
-def interface(config: Config) -> tuple[Any, ...]:
+def interface(config: Config) -> tuple[object, ...]:
     """What a config asks of a model's files. Versions that were added under another one may not suit it."""
     signature = Signature(config.to_dict())
     return fields.backend(config.proto), signature.inputs, signature.outputs, config.default_model_filename
@@ -88,17 +91,20 @@ def _with_batch_axis_moved(old: Config, max_batch_size: int | None) -> Config:
     for sample in proto.model_warmup:
         for tensor in proto.input:
             if tensor.name in sample.inputs:
-                sample.inputs[tensor.name].dims[:] = _warmup_dims(sample.inputs[tensor.name].dims, bool(max_batch_size))
+                given = sample.inputs[tensor.name]
+                given.dims[:] = _warmup_dims(given.dims, batching=bool(max_batch_size))
     if proto.WhichOneof("scheduling_choice") in (None, "dynamic_batching"):
         return config.replace(dynamic_batching=bool(max_batch_size))
     return config
 
 
-def _warmup_dims(dims: Any, batching: bool) -> list[int]:
-    return (dims[1:] or [1]) if batching else [1, *dims]
+def _warmup_dims(dims: Sequence[int], batching: bool) -> list[int]:
+    if not batching:
+        return [1, *dims]
+    return list(dims[1:]) or [1]
 
 
-def _add_batch_axis(tensor: Any) -> None:
+def _add_batch_axis(tensor: ModelInput | ModelOutput) -> None:
     if tensor.HasField("reshape") and not tensor.reshape.shape:  # a scalar for each row
         tensor.ClearField("reshape")
         tensor.dims[:] = [-1]
@@ -108,7 +114,7 @@ def _add_batch_axis(tensor: Any) -> None:
         tensor.reshape.shape.insert(0, -1)
 
 
-def _remove_batch_axis(tensor: Any) -> None:
+def _remove_batch_axis(tensor: ModelInput | ModelOutput) -> None:
     del tensor.dims[0]
     if tensor.HasField("reshape"):
         del tensor.reshape.shape[0]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 from pathlib import Path
-from typing import Any
+
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from .._helpers import files
 from ..config import layout
@@ -12,7 +13,7 @@ from ..config.model_config import Config
 from ..errors import WorkbenchError
 
 
-def ensembles_with(model: Path) -> list[Any]:
+def ensembles_with(model: Path) -> list[ModelConfig]:
     """The configs of the ensembles beside a model folder that call it."""
     found = []
     for folder in layout.models_in(model.parent):
@@ -25,7 +26,7 @@ def ensembles_with(model: Path) -> list[Any]:
     return found
 
 
-def pinned_versions(ensembles: list[Any], name: str) -> set[int]:
+def pinned_versions(ensembles: list[ModelConfig], name: str) -> set[int]:
     """The versions of a model that these ensembles call by number."""
     steps = [step for ensemble in ensembles for step in ensemble.ensemble_scheduling.step]
     return {step.model_version for step in steps if step.model_name == name and step.model_version != -1}

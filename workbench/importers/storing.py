@@ -42,9 +42,10 @@ def store(
         contents = {f"{version}/{name}": file for name, file in (payload or {}).items()}
         if not payload:
             contents[f"{version}/{PLACEHOLDER}"] = b""
+    contents.update(beside)
     stage = folder.with_name(f".adding-{secrets.token_hex(6)}")
     try:
-        for name, content in (contents | dict(beside)).items():
+        for name, content in contents.items():
             (stage / name).parent.mkdir(parents=True, exist_ok=True)
             if isinstance(content, bytes):
                 (stage / name).write_bytes(content)

@@ -14,7 +14,6 @@ import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 _TEARDOWN_SECONDS = 5  # for each instance
 
@@ -44,19 +43,19 @@ def _unload_all(name: str, port: int) -> bool:
     import http.client  # only now, so that the server starts sooner
     from urllib.parse import quote
 
-    def call(method: str, path: str) -> Any:
+    def call(method: str, path: str) -> bytes:
         connection.request(method, path)
         response = connection.getresponse()
         body = response.read()
         if response.status != 200:
             raise http.client.HTTPException(body)
-        return json.loads(body or "{}")
+        return body
 
     try:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=2)) as connection:
-            if call("GET", "/v2").get("name") != name:
+            if json.loads(call("GET", "/v2")).get("name") != name:
                 return False
-            index = call("POST", "/v2/repository/index")
+            index = json.loads(call("POST", "/v2/repository/index"))
             for model in {entry["name"] for entry in index if entry.get("state") == "READY"}:
                 call("POST", f"/v2/repository/models/{quote(model)}/unload")
     except (OSError, ValueError, http.client.HTTPException):

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .._helpers import files
 from ..config import layout
 from ..errors import ConfigError, FileError, ModelError, unknown
+
+if TYPE_CHECKING:
+    from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 
 def choose(repository: Path, models: Sequence[str] | None) -> list[str]:
@@ -30,14 +33,15 @@ def choose(repository: Path, models: Sequence[str] | None) -> list[str]:
     return chosen
 
 
-def require_source(repository: Path, name: str, config: Any = None) -> None:
+def require_source(repository: Path, name: str, config: ModelConfig | None = None) -> None:
     """Refuse a Python model that lacks the file of a version to be served, and an ensemble with such a step.
 
     `config` is a ModelConfig message that is loaded in place of the model's file.
     """
     from ..config import fields, serving
 
-    pending, seen = [name], set()
+    pending = [name]
+    seen = set()
     while pending:
         model = pending.pop()
         folder = repository / model
@@ -62,7 +66,7 @@ def _is_ensemble(folder: Path) -> bool:
     return proto is not None and proto.platform == "ensemble"
 
 
-def _read(folder: Path) -> Any:
+def _read(folder: Path) -> ModelConfig | None:
     """A model's ModelConfig message: empty if it has no file, and None if Triton will refuse the file by itself."""
     from google.protobuf import text_format
     from tritonclient.grpc.model_config_pb2 import ModelConfig

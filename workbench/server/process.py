@@ -17,7 +17,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Never
+from typing import TYPE_CHECKING
 
 from .._helpers import forks
 from .._helpers.display import Shown, Table
@@ -30,12 +30,12 @@ from ..errors import (
     SetupError,
     WorkbenchError,
     WorkbenchWarning,
-    check_options,
+    names_misspelt_options,
     positive,
 )
 from ..wire.address import Address
 from ..wire.triton import Triton
-from . import loadable, runtime
+from . import failures, loadable, runtime
 
 if TYPE_CHECKING:
     from ..config.model_config import Config
@@ -68,11 +68,15 @@ class Server(Shown):
 
     def __init__(self, repository: Path, ports: Sequence[int], executable: Path | None = None) -> None:
         self.executable = executable
-        self.repository, self.ports = repository, tuple(ports)
-        self.http_url, self.grpc_url = f"http://127.0.0.1:{ports[0]}", f"grpc://127.0.0.1:{ports[1]}"
+        self.repository = repository
+        self.ports = tuple(ports)
+        self.http_url = f"http://127.0.0.1:{ports[0]}"
+        self.grpc_url = f"grpc://127.0.0.1:{ports[1]}"
         self.models: list[str] = []
-        self._held, self._owner, self._last_log = False, os.getpid(), ""
-        self._guard: Any = None
+        self._in_with_block = False
+        self._owner = os.getpid()
+        self._last_log = ""
+        self._guard: subprocess.Popen[bytes] | None = None
         plain = re.fullmatch(r"[\w/.-]+", tempfile.gettempdir(), re.ASCII)
         self._home = Path(tempfile.mkdtemp(prefix="workbench-", dir=None if plain else "/tmp"))
 
@@ -133,7 +137,8 @@ class Server(Shown):
             with contextlib.suppress(WorkbenchError):
                 if triton.metadata(timeout=1).get("name") == self._home.name:  # and not another on that port
                     return
-            if stuck := re.search(r"Failed to preinitialize Python stub: (.*)", self.log):  # Triton waits for ever
+            stuck = re.search(r"Failed to preinitialize Python stub: (.*)", self.log)
+            if stuck:  # Triton would wait for ever
                 raise ModelError(f"a model did not load: {stuck[1]}.")
             if not self.running:
                 raise SetupError(f"Triton did not start. The end of its log:\n{self.log[-1500:]}")
@@ -150,30 +155,32 @@ class Server(Shown):
             self._last_log = text.replace(str(self._home / "models"), str(self.repository))
         return self._last_log
 
+    @names_misspelt_options
     def cause(self, name: str, since: int = 0) -> str:
-        """Why a model did not load, from the log."""
-        entries = re.split(r"^(?=[IWE]\d{4} |\[libprotobuf )", self.log[since:], flags=re.MULTILINE)
-        errors = [entry.partition("] ")[2].strip() for entry in entries if entry.startswith(("E", "[libprotobuf E"))]
-        parsing = [error for error in errors if "Error parsing text-format" in error]
-        own = [error for error in errors if re.search(rf"['/ ]{re.escape(name)}['/ :]", error)] or errors
-        lines = [*(parsing[-1:] if own and "text proto" in own[-1] else ()), *own[-1:]]
-        text = " ".join(line.strip('"') for line in lines).replace("\\n", "\n").replace('\\"', '"')
-        # At start-up, one entry lists every model that failed.
-        if part := re.search(
-            rf"load failed for model '{re.escape(name)}': (.*?)(;\nload failed for|;?\s*\Z)", text, re.DOTALL
-        ):
-            text = re.sub(r"version (\d+) is at UNAVAILABLE state: (Internal: )?", r"version \1: ", part[1])
-        return re.sub(r"\n  (<frozen|\S*/workbench/).*", "", text).strip() or "the log gives no cause."
+        """Why a model did not load, from the log.
 
+        Args:
+            name: The model's name.
+            since: How many characters at the start of the log to pass over. Default: 0.
+        """
+        return failures.cause(self.log[since:], name)
+
+    @names_misspelt_options
     def require_source(self, name: str, config: Config | None = None) -> None:
-        """Refuse to load the model `name` if a Python file of it is missing, on which this Triton would hang.
+        """Refuse to load a model if a Python file of it is missing, on which this Triton would hang.
 
-        `config` is what will be loaded in place of its config file (default: nothing).
+        Args:
+            name: The model's name.
+            config: What will be loaded in place of its config file. Default: that file.
         """
         loadable.require_source(self.repository, name, None if config is None else copy.copy(config.proto))
 
     def has_crashed(self, name: str) -> bool:
-        """Whether a process of the model `name` has died. If it held a request, Triton's unload never ends."""
+        """Whether a process of a model has died. If it held a request, Triton's unload never ends.
+
+        Args:
+            name: The model's name.
+        """
         return runtime.has_dead_stub(self._home, name)
 
     @property
@@ -201,22 +208,22 @@ class Server(Shown):
         self._last_log = self.log
         if self._guard is not None:
             self._guard.terminate()
+            assert self._guard.stdin is not None
             self._guard.stdin.close()
             self._guard.wait()
         shutil.rmtree(self._home, ignore_errors=True)
 
     def __enter__(self) -> Server:
-        self._held = True
+        self._in_with_block = True
         return self
 
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def _view(self) -> tuple[Any, ...]:
+    def _view(self) -> tuple[str, Table]:
         facts = [("HTTP", self.http_url), ("gRPC", self.grpc_url), ("models at start", ", ".join(self.models))]
-        return f"Local Triton, {'running' if self.running else 'stopped'}", Table(
-            ["repository", self.repository.name], facts
-        )
+        state = "running" if self.running else "stopped"
+        return f"Local Triton, {state}", Table(["repository", self.repository.name], facts)
 
 
 def _started() -> list[Server]:
@@ -235,7 +242,8 @@ def _free_ports(wanted: Sequence[int | None]) -> list[int]:
         ports = []
         for port in wanted:
             try:
-                ports.append(stack.enter_context(socket.create_server(("127.0.0.1", port or 0))).getsockname()[1])
+                listener = stack.enter_context(socket.create_server(("127.0.0.1", port or 0)))
+                ports.append(listener.getsockname()[1])
             except (OSError, OverflowError) as error:
                 raise SetupError(f"cannot listen on port {port} ({error}). Choose another, or leave it out.") from None
         return ports
@@ -250,6 +258,7 @@ def _program(executable: StrPath) -> Path:
     return Path(found).absolute()
 
 
+@names_misspelt_options
 def serve(
     repository: StrPath,
     *,
@@ -259,16 +268,20 @@ def serve(
     grpc_port: int | None = None,
     arguments: Sequence[str] = (),
     timeout: float = 300,
-    **misspelt: Never,
 ) -> Server:
-    """Start a real Triton on loopback, on the folder `repository`, and return once its models are ready.
+    """Start a real Triton on loopback, and return once its models are ready.
 
-    `models` are loaded (default: all). `executable` is an installed `tritonserver` (default: the workbench's own), and
-    `arguments` are added to its command line. `http_port` and `grpc_port` default to free ports. `timeout` is how many
-    seconds the start may take (default: 300). Serving a repository again replaces its earlier server on the same
-    ports, unless that one is in a `with` block.
+    Serving a repository again replaces its earlier server on the same ports, unless that one is in a `with` block.
+
+    Args:
+        repository: A `Repository`, or its folder.
+        models: The names of the models to load at the start. Default: all.
+        executable: The name or path of an installed `tritonserver`. Default: the workbench's own.
+        http_port: The port for HTTP. Default: a free one.
+        grpc_port: The port for gRPC. Default: a free one.
+        arguments: More options for Triton's command line, such as `["--log-verbose=1"]`. Default: none.
+        timeout: Seconds that the start may take. Default: 300.
     """
-    check_options(misspelt, ["models", "executable", "http_port", "grpc_port", "arguments", "timeout"])
     positive(timeout=timeout)
     if isinstance(arguments, str):
         raise InputError(f"arguments must be a list of texts, got one text. Write arguments={arguments.split()}.")
@@ -277,8 +290,9 @@ def serve(
     if not program or sys.platform == "win32":
         runtime.check_platform()
     with _starting.lock, os_errors("serve", path):
-        chosen, wanted = loadable.choose(path, models), [http_port, grpc_port]
-        for earlier in [server for server in _started() if server.repository == path and not server._held]:
+        chosen = loadable.choose(path, models)
+        wanted = [http_port, grpc_port]
+        for earlier in [server for server in _started() if server.repository == path and not server._in_with_block]:
             earlier.stop()
             with contextlib.suppress(SetupError):
                 wanted = [port or old for port, old in zip(wanted, _free_ports(earlier.ports), strict=True)]

@@ -217,7 +217,8 @@ def has_dead_stub(home: Path, model: str) -> bool:
 
 def _runs_model(arguments: list[str], home: Path, model: str) -> bool:
     """Whether a stub's command line is that of `model`. An uploaded one is known only by its instance's name."""
-    file, instance = Path(arguments[1]), arguments[8]
+    file = Path(arguments[1])
+    instance = arguments[8]
     if file.is_relative_to(home / "models"):
         return file.is_relative_to(home / "models" / model)
     return bool(re.fullmatch(rf"{re.escape(model)}(_\d+){{1,2}}", instance))

@@ -13,7 +13,10 @@ import site
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from _typeshed.importlib import PathEntryFinderProtocol
 
 _STUB_MODULE = "c_python_backend_utils"
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
@@ -42,8 +45,8 @@ def _file_name(path: str) -> str:
 
 def _add_model_folders(arguments: list[str]) -> None:
     """Put a Python model's own modules ahead of the notebook's packages, which a stock server does not have."""
-    file, backend_of_ours = Path(arguments[1]), arguments[9] != "DEFAULT"
-    if not backend_of_ours:
+    if arguments[9] == "DEFAULT":  # else the process runs one of the local backends
+        file = Path(arguments[1])
         sys.path += [str(file.parent), str(file.parent.parent)]
 
 
@@ -76,7 +79,7 @@ def _import_from_real_paths(repository_link: str) -> None:
         return
     folder_finder = sys.path_hooks[-1]
 
-    def find(folder: str) -> Any:
+    def find(folder: str) -> PathEntryFinderProtocol:
         if not folder.startswith(repository_link + os.sep):
             raise ImportError("not in the repository")
         return folder_finder(repository + folder.removeprefix(repository_link))
@@ -92,12 +95,12 @@ def _free_replies_under_the_gil() -> None:
     iterator is held here until the thread has let go.
     """
     iterator_type = __import__(_STUB_MODULE).ResponseIterator
-    next_reply: Callable[[Any], Any] = iterator_type.__next__
-    held: dict[int, Any] = {}
+    next_reply: Callable[[object], object] = iterator_type.__next__
+    held: dict[int, object] = {}
     # Never freed: when Python ends, the shared memory that the replies lie in has gone.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(held))
 
-    def hold_and_next(iterator: Any) -> Any:
+    def hold_and_next(iterator: object) -> object:
         if id(iterator) not in held:
             for key, earlier in held.copy().items():
                 if _owners(earlier) == 1:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
-from typing import Any
 
+from ..engines.config_json import Fields
 from ..engines.frameworks import Arrays
 from ..errors import ModelError
 
@@ -13,7 +12,7 @@ from ..errors import ModelError
 class SequenceStates:
     """The state of each open sequence of one model instance. Triton sends a whole sequence to the same instance."""
 
-    def __init__(self, config: Mapping[str, Any]) -> None:
+    def __init__(self, config: Fields) -> None:
         batching = config["sequence_batching"]
         self._inputs = {state["output_name"]: state["input_name"] for state in batching["state"]}
         candidates = batching.get("oldest", {}).get("max_candidate_sequences", 0)

@@ -1,10 +1,4 @@
-"""Model files: one module per framework, each with the same verbs.
-
-- `files(path)`: everything the model needs, by its name in a version folder.
-- `graph(path, example, dynamic_axes)`: its inputs and outputs.
-- `load(path, inputs, outputs, threads, gpu)`: a function that runs one batch.
-- `needs_own_process(path)`: whether made-up data could crash or hang the process that runs it.
-"""
+"""Model files: one module for each framework, each of which is a `Runtime`."""
 
 from __future__ import annotations
 
@@ -13,7 +7,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -23,15 +17,29 @@ from ...tensors.specs import TensorSpec
 
 Arrays = dict[str, np.ndarray]
 Predictor = Callable[[Arrays], Arrays]
+DynamicAxes = Mapping[str, Sequence[int]]  # by input name, the axes that vary in size
 
-# Triton's backend: our module, Triton's platform, and the file names that it looks for.
+
+class Backend(NamedTuple):
+    module: str  # ours, in this package
+    platform: str  # Triton's
+    file_names: tuple[str, ...]  # what Triton looks for in a version folder
+
+
 BACKENDS = {
-    "onnxruntime": ("onnx", "onnxruntime_onnx", ("model.onnx",)),
-    "pytorch": ("torch", "pytorch_libtorch", ("model.pt",)),
-    "paddle": ("paddle", "", ("model.json", "model.pdmodel")),
+    "onnxruntime": Backend("onnx", "onnxruntime_onnx", ("model.onnx",)),
+    "pytorch": Backend("torch", "pytorch_libtorch", ("model.pt",)),
+    "paddle": Backend("paddle", "", ("model.json", "model.pdmodel")),
 }
-SUFFIXES = {Path(name).suffix: backend for backend, (*_, names) in BACKENDS.items() for name in names}
-SUFFIXES |= {".pth": "pytorch", ".ts": "pytorch", ".torchscript": "pytorch"}
+SUFFIXES = {
+    ".onnx": "onnxruntime",
+    ".pt": "pytorch",
+    ".pth": "pytorch",
+    ".ts": "pytorch",
+    ".torchscript": "pytorch",
+    ".json": "paddle",
+    ".pdmodel": "paddle",
+}
 
 
 @dataclass
@@ -47,15 +55,36 @@ class Graph:
     example: Arrays = field(default_factory=dict)  # the user's batch of input
 
 
-def name_example(example: Any, names: Sequence[str]) -> dict[str, Any]:
+class Runtime(Protocol):
+    """What each framework's module offers."""
+
+    def files(self, path: Path) -> dict[str, Path]:
+        """Everything that the model needs, by its name in a version folder."""
+
+    def graph(self, path: Path, example: object = None, dynamic_axes: DynamicAxes | None = None) -> Graph:
+        """Its inputs and outputs."""
+
+    def load(
+        self, path: Path, inputs: Sequence[str], outputs: Sequence[str], threads: int, gpu: int | None
+    ) -> Predictor:
+        """A function that runs one batch."""
+
+    def needs_own_process(self, path: Path) -> bool:
+        """Whether made-up data could crash or hang the process that runs it."""
+
+    def has_gpu(self) -> bool: ...
+
+
+def name_example(example: object, names: Sequence[str]) -> dict[str, object]:
     """The values of `example=`, which is an array, a tuple of them or a dict, by input name in the model's order."""
     if isinstance(example, Mapping):
         strange = [name for name in example if name not in names]
         if strange:
             raise unknown("input", strange[0], names).about("example=")
         return {name: example[name] for name in names if name in example}
-    list_of_arrays = isinstance(example, list) and len(example) > 0 and hasattr(example[0], "shape")
-    values = list(example) if isinstance(example, tuple) or list_of_arrays else [example]
+    values = [example]
+    if isinstance(example, tuple) or (isinstance(example, list) and example and hasattr(example[0], "shape")):
+        values = list(example)
     if len(values) > len(names):
         raise ConfigError(f"example= has {len(values)} inputs, but the model takes {list(names)}.")
     return dict(zip(names, values, strict=False))
@@ -72,8 +101,8 @@ def last_line(error: Exception) -> str:
     return lines[-1].strip()[-200:].rstrip(".")
 
 
-def runtime(backend: str) -> Any:
-    return importlib.import_module(f"{__name__}.{BACKENDS[backend][0]}")
+def runtime(backend: str) -> Runtime:
+    return cast(Runtime, importlib.import_module(f"{__name__}.{BACKENDS[backend].module}"))
 
 
 def load(backend: str, file: Path, inputs: Sequence[str], outputs: Sequence[str], threads: int) -> Predictor:
@@ -81,18 +110,23 @@ def load(backend: str, file: Path, inputs: Sequence[str], outputs: Sequence[str]
     return runtime(backend).load(file, inputs, outputs, threads, None)
 
 
+def _candidates(path: Path) -> list[Path]:
+    if path.is_dir():
+        return sorted(path.glob("[!.]*"))
+    if path.is_file() and path.suffix != ".pdiparams":
+        return [path]
+    prefix = path.name.removesuffix(".pdiparams")
+    programs = [path.parent / f"{prefix}{suffix}" for suffix in (".json", ".pdmodel")]
+    found = [file for file in programs if file.is_file()]
+    if not found and not path.exists():
+        raise FileError(f"there is no model file {path}.")
+    return found
+
+
 def identify(path: StrPath) -> tuple[str, Path]:
     """The backend and the main file of a model, given that file, a folder with one, or Paddle's path prefix."""
     path = local_path(path)
-    if path.is_file() and path.suffix != ".pdiparams":
-        found = [path]
-    else:
-        stem = path.name.removesuffix(".pdiparams")
-        beside = [path.with_name(stem + suffix) for suffix in (".json", ".pdmodel")] if stem else []
-        found = sorted(path.glob("[!.]*")) if path.is_dir() else [file for file in beside if file.is_file()]
-        if not found and not path.exists():
-            raise FileError(f"there is no model file {path}.")
-    found = [file for file in found if file.suffix.lower() in SUFFIXES]
+    found = [file for file in _candidates(path) if file.suffix.lower() in SUFFIXES]
     if len(found) > 1:  # a JSON file is a Paddle program only beside its weights
         found = [file for file in found if file.suffix != ".json" or file.with_suffix(".pdiparams").exists()]
     if len(found) != 1:
@@ -105,7 +139,7 @@ def identify(path: StrPath) -> tuple[str, Path]:
 
 def model_file(folder: Path, backend: str, filename: str = "") -> Path:
     """The file that Triton would open in a version folder."""
-    names = (filename,) if filename else BACKENDS[backend][2]
+    names = (filename,) if filename else BACKENDS[backend].file_names
     for name in names:
         if (folder / name).is_dir():
             return model_file(folder / name, backend)

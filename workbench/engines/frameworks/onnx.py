@@ -5,32 +5,39 @@ from __future__ import annotations
 import math
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING
 
 from ..._helpers.files import os_errors
 from ...errors import ConfigError, FileError, FormatError
 from ...tensors import datatype_of, objects
 from ...tensors.specs import TensorSpec
-from . import Arrays, Graph, Predictor
+from . import Arrays, DynamicAxes, Graph, Predictor
+
+if TYPE_CHECKING:
+    from google.protobuf.message import Message
+    from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 # Exporters make up such names for axes that they know nothing about.
 _UNNAMED_AXIS = re.compile(r"|unk__\d+|.*_dim_\d+|.*_dynamic_axes_\d+|\?|None|-1|(p2o\.)?DynamicDimension\.\d+")
 _VOCABULARIES = ("cats_strings", "keys_strings", "pool_strings")
 
 
-def _read(path: Path) -> Any:
+def _read(path: Path) -> ModelProto:
     """The model without its large weights. One `add` or `lint` asks several times, so large files are remembered."""
     with os_errors("read", path):
         status = path.stat()
-    read = _outline if status.st_size > 2**23 else _outline.__wrapped__
-    return read(path, status.st_ino, status.st_size, status.st_ctime_ns)
+    if status.st_size <= 2**23:
+        return _outline.__wrapped__(path)  # past the cache
+    return _outline(path, status.st_ino, status.st_size, status.st_ctime_ns)
 
 
 @lru_cache(maxsize=8)
-def _outline(path: Path, *identity: int) -> Any:
+def _outline(path: Path, *identity: int) -> ModelProto:
+    """`identity` is only part of the cache's key."""
     import onnx
     from google.protobuf.message import DecodeError
 
@@ -47,7 +54,7 @@ def _outline(path: Path, *identity: int) -> Any:
     raise FormatError(f"{path} is not an ONNX model. It may be cut short, or be a Git LFS pointer.")
 
 
-def _weights(message: Any) -> Iterator[Any]:
+def _weights(message: Message) -> Iterator[TensorProto]:
     """Every tensor in a model, those in subgraphs, functions and attributes too."""
     if message.DESCRIPTOR.name == "TensorProto":
         yield message
@@ -70,19 +77,18 @@ def files(path: Path) -> dict[str, Path]:
     return found
 
 
-def graph(path: Path, example: Any = None, dynamic_axes: Any = None) -> Graph:
+def graph(path: Path, example: object = None, dynamic_axes: DynamicAxes | None = None) -> Graph:
     import onnx
 
     model = _read(path)
     # ONNX Runtime works out the shapes that a file leaves open, and Triton holds the config to those.
-    outputs = [value.type.tensor_type for value in model.graph.output]
-    axes = [dim for tensor in outputs for dim in tensor.shape.dim[1:]]
-    if any(not t.HasField("shape") for t in outputs) or any(not dim.dim_value for dim in axes):
+    if any(map(_has_open_shape, model.graph.output)):
         model = onnx.shape_inference.infer_shapes(model)
     weights = {tensor.name for tensor in model.graph.initializer}
-    first_axes, unranked = set[str](), set[str]()
+    first_axes: set[str] = set()
+    unranked: set[str] = set()
 
-    def spec(value: Any) -> TensorSpec:
+    def spec(value: ValueInfoProto) -> TensorSpec:
         if not value.type.HasField("tensor_type"):
             raise ConfigError(
                 f"{path}: {value.name!r} is a sequence or a map, and Triton serves only tensors. "
@@ -106,17 +112,24 @@ def graph(path: Path, example: Any = None, dynamic_axes: Any = None) -> Graph:
     return found
 
 
-def _words(model: Any) -> list[str]:
+def _has_open_shape(value: ValueInfoProto) -> bool:
+    """Whether the file leaves out a tensor's rank, or the size of any axis after the first."""
+    tensor = value.type.tensor_type
+    return not tensor.HasField("shape") or any(not dim.dim_value for dim in tensor.shape.dim[1:])
+
+
+def _words(model: ModelProto) -> list[str]:
     """Some of the texts that each encoder or vectorizer looks for."""
     attributes = [attribute for node in model.graph.node for attribute in node.attribute]
     tables = [attribute.strings for attribute in attributes if attribute.name in _VOCABULARIES]
     return [text.decode(errors="replace") for table in tables for text in table[:50]]
 
 
-def _has_loop(nodes: Any) -> bool:
-    return any(
-        node.op_type == "Loop" or any(_has_loop(attribute.g.node) for attribute in node.attribute) for node in nodes
-    )
+def _has_loop(nodes: Iterable[NodeProto]) -> bool:
+    for node in nodes:
+        if node.op_type == "Loop" or any(_has_loop(attribute.g.node) for attribute in node.attribute):
+            return True
+    return False
 
 
 def needs_own_process(path: Path) -> bool:
@@ -124,7 +137,7 @@ def needs_own_process(path: Path) -> bool:
     return any(_has_loop(body.node) for body in (model.graph, *model.functions))
 
 
-def _onnxruntime() -> Any:
+def _onnxruntime() -> ModuleType:
     # With its telemetry on, a forked child hangs at exit, waiting for a thread of the parent's.
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
@@ -142,7 +155,7 @@ def load(path: Path, inputs: Sequence[str], outputs: Sequence[str], threads: int
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # a failure is raised anyway
     options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads leave the cores to others
-    providers: list[Any] = ["CPUExecutionProvider"]
+    providers: list[str | tuple[str, dict[str, int]]] = ["CPUExecutionProvider"]
     if gpu is not None:
         providers.insert(0, ("CUDAExecutionProvider", {"device_id": gpu}))
     session = onnxruntime.InferenceSession(str(path), options, providers)

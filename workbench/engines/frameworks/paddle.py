@@ -7,49 +7,60 @@ import warnings
 from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import NamedTuple
 
 import numpy as np
 
 from ..._helpers.files import read_bytes
 from ...errors import FileError, FormatError, require
 from ...tensors.specs import TensorSpec
-from . import Arrays, Graph, Predictor
+from . import Arrays, DynamicAxes, Graph, Predictor
 
 _JSON_TYPES = {"f": "FP", "bf": "BF", "i": "INT", "ui": "UINT", "bool": "BOOL"}
 
 
-def _import(module: str) -> Any:
+class _Program(NamedTuple):
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    has_weights: bool
+
+
+def _import(module: str) -> ModuleType:
     with warnings.catch_warnings(action="ignore"):  # Paddle warns of a missing compiler cache
         return require(module, "paddle")
 
 
 def files(path: Path) -> dict[str, Path]:
     weights = path.with_suffix(".pdiparams")
-    if not weights.exists() and _program(path)[2]:
+    if not weights.exists() and _program(path).has_weights:
         raise FileError(f"{path} has weights, but {weights.name} is not beside it.")
     return {f"model{file.suffix.lower()}": file for file in (path, weights) if file.exists()}
 
 
-def _program(path: Path) -> tuple[list[TensorSpec], list[TensorSpec], bool]:
+def _program(path: Path) -> _Program:
     """The inputs and outputs, which a predictor does not report until it has run, and whether there are weights."""
     from google.protobuf.message import DecodeError
 
+    parse = _from_json if path.suffix.lower() == ".json" else _from_protobuf
     try:
-        found = (_from_json if path.suffix.lower() == ".json" else _from_protobuf)(read_bytes(path))
-        if found[1]:
+        found = parse(read_bytes(path))
+        if found.outputs:
             return found
     except (ValueError, LookupError, TypeError, DecodeError):
         pass
     raise FormatError(f"{path} is not a Paddle Inference program. Save the model with paddle.jit.save.")
 
 
-def _from_json(raw: bytes) -> tuple[list[TensorSpec], list[TensorSpec], bool]:
+def _from_json(raw: bytes) -> _Program:
+    """In this format, "#" is a kind, "A" attributes, "N" a name, "O" outputs, "AT" and "TT" types, and "D" data."""
     ops = json.loads(raw)["program"]["regions"][0]["blocks"][0]["ops"]
 
     def specs(*kinds: str) -> list[TensorSpec]:
         found: list[tuple[int, TensorSpec]] = []
-        for op in (op for op in ops if op["#"] in kinds):
+        for op in ops:
+            if op["#"] not in kinds:
+                continue
             attributes = {attribute["N"]: attribute["AT"].get("D") for attribute in op["A"]}
             element, shape = op["O"][0]["TT"]["D"][:2]
             code = element["#"].removeprefix("0.t_")
@@ -58,30 +69,31 @@ def _from_json(raw: bytes) -> tuple[list[TensorSpec], list[TensorSpec], bool]:
             found.append((attributes.get("col", len(found)), spec))
         return [spec for _, spec in sorted(found, key=lambda pair: pair[0])]
 
-    return specs("1.data", "1.feed"), specs("1.fetch"), any(op["#"] == "p" for op in ops)
+    has_weights = any(op["#"] == "p" for op in ops)
+    return _Program(specs("1.data", "1.feed"), specs("1.fetch"), has_weights)
 
 
-def _from_protobuf(raw: bytes) -> tuple[list[TensorSpec], list[TensorSpec], bool]:
+def _from_protobuf(raw: bytes) -> _Program:
     proto = _import("paddle.base.proto.framework_pb2")
     block = proto.ProgramDesc.FromString(raw).blocks[0]
     tensors = {var.name: var.type.dense_tensor.tensor for var in block.vars}
 
     def specs(kind: str, side: str) -> list[TensorSpec]:
-        columns = {
-            next(a.i for a in op.attrs if a.name == "col"): getattr(op, side)[0].arguments[0]
-            for op in block.ops
-            if op.type == kind
-        }
+        columns = {}
+        for op in block.ops:
+            if op.type == kind:
+                column = next(attribute.i for attribute in op.attrs if attribute.name == "col")
+                columns[column] = getattr(op, side)[0].arguments[0]
         return [
             TensorSpec(name, proto.VarType.Type.Name(tensors[name].data_type), tuple(tensors[name].dims))
             for _, name in sorted(columns.items())
         ]
 
     weights = any(var.persistable and var.name not in ("feed", "fetch") for var in block.vars)
-    return specs("feed", "outputs"), specs("fetch", "inputs"), weights
+    return _Program(specs("feed", "outputs"), specs("fetch", "inputs"), weights)
 
 
-def graph(path: Path, example: Any = None, dynamic_axes: Any = None) -> Graph:
+def graph(path: Path, example: object = None, dynamic_axes: DynamicAxes | None = None) -> Graph:
     inputs, outputs, _ = _program(path)
     return Graph(inputs, outputs)
 

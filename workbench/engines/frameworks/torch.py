@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import os
-import re
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...errors import ConfigError, FormatError, require, unknown
 from ...tensors import as_array, datatype_of, objects
 from ...tensors.specs import TensorSpec
-from . import Arrays, Graph, Predictor, last_line, name_example, torchscript
+from . import Arrays, DynamicAxes, Graph, Predictor, last_line, name_example, torchscript
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _FIRST_PROCESS = os.getpid()
 
@@ -32,15 +34,18 @@ def positions(names: Sequence[str], arguments: Sequence[str] = ()) -> list[int]:
     """Where each tensor goes: by argument name if all match, else by `name__index` if all have one, else in order."""
     if all(name in arguments for name in names):
         return [arguments.index(name) for name in names]
-    suffixes = [re.fullmatch(r"\d+", name.partition("__")[2]) for name in names]
-    return [int(suffix[0]) for suffix in suffixes if suffix] if all(suffixes) else list(range(len(names)))
+    suffixes = [name.partition("__")[2] for name in names]
+    if all(suffix.isdecimal() for suffix in suffixes):
+        return [int(suffix) for suffix in suffixes]
+    return list(range(len(names)))
 
 
 class _Module:
     """A loaded module that Triton could serve. Like Triton, this leaves it in the mode in which it was saved."""
 
     def __init__(self, path: Path, device: str = "cpu") -> None:
-        self.torch, self.device = require("torch", "torch"), device
+        self.torch = require("torch", "torch")
+        self.device = device
         try:
             with warnings.catch_warnings(action="ignore"), path.open("rb") as file:  # torch.jit is deprecated
                 self.module = self.torch.jit.load(file, map_location=device)
@@ -55,14 +60,15 @@ class _Module:
         refusals = [f"{problem} {fix}" for _, problem, fix in forward.refusals()]
         if refusals:
             raise ConfigError(f"{path}: {' '.join(dict.fromkeys(refusals))}")
-        self.arguments, self.takes_dict = list(forward.arguments), forward.takes_dict
+        self.arguments = list(forward.arguments)
+        self.takes_dict = forward.takes_dict
 
-    def _value(self, array: np.ndarray) -> Any:
+    def _value(self, array: np.ndarray) -> Tensor | list[str]:
         if array.dtype == object:
             return [item.decode() if isinstance(item, bytes) else item for item in array.flat]
         return self.torch.from_numpy(array.copy()).to(self.device)  # a model may write to its input
 
-    def _array(self, value: Any) -> np.ndarray:
+    def _array(self, value: object) -> np.ndarray:
         if self.torch.is_tensor(value):
             return as_array(value).copy()  # it may be a buffer of the module, which the next run overwrites
         if isinstance(value, list) and all(isinstance(item, str) for item in value):
@@ -90,10 +96,13 @@ def _require_axes(name: str, array: np.ndarray) -> np.ndarray:
     return array
 
 
-def _example_arrays(example: Any, module: _Module) -> Arrays:
-    if module.takes_dict and not isinstance(example, Mapping):
+def _example_arrays(example: object, module: _Module) -> Arrays:
+    if not module.takes_dict:
+        values = name_example(example, module.arguments)
+    elif isinstance(example, Mapping):
+        values = dict(example)
+    else:
         raise ConfigError("forward() takes a dict of tensors, so example= must be a dict of arrays.")
-    values = dict(example) if module.takes_dict else name_example(example, module.arguments)
     if not module.takes_dict and len(values) < len(module.arguments):
         raise ConfigError(
             f"example= has {list(values)}, but forward() takes {module.arguments}, and Triton passes every argument, "
@@ -107,7 +116,7 @@ def _example_arrays(example: Any, module: _Module) -> Arrays:
     return arrays
 
 
-def _doubled(arrays: Arrays, axes: Mapping[str, Sequence[int]]) -> Arrays:
+def _doubled(arrays: Arrays, axes: DynamicAxes) -> Arrays:
     longer = dict(arrays)
     for name, opened in axes.items():
         if name not in arrays:
@@ -124,7 +133,7 @@ def _spec(name: str, arrays: Sequence[np.ndarray]) -> TensorSpec:
     return TensorSpec(name, datatype_of(arrays[0].dtype), shape)
 
 
-def graph(path: Path, example: Any = None, dynamic_axes: Mapping[str, Sequence[int]] | None = None) -> Graph:
+def graph(path: Path, example: object = None, dynamic_axes: DynamicAxes | None = None) -> Graph:
     """TorchScript states no types or shapes, so run the example, longer dynamic axes, and more rows."""
     module = _Module(path)
     if example is None:

@@ -31,7 +31,7 @@ class Forward:
     arguments: dict[str, str]
     returns: list[str]  # the members of a returned tuple, or else the one returned type
     without_axes: set[int]  # places in `returns` whose tensors are certain to have no axes
-    training: bool  # whether it was saved in training mode and has layers that mind
+    training: bool  # whether it was saved in training mode and has layers that act differently in it
     loops: bool  # whether any of its code has a `while` loop
 
     @property
@@ -70,9 +70,8 @@ class _Archive:
             listing = pickletools.genops(archive.open(f"{root}/data.pkl"))
             self.main = next(str(value) for op, value, _ in listing if op.name == "GLOBAL").replace(" ", ".")
             # The main module's `training` is the first flag that follows its name.
-            self.training = next(
-                (op.name == "NEWTRUE" for op, _, _ in listing if op.name in ("NEWTRUE", "NEWFALSE")), False
-            )
+            flags = (op.name for op, _, _ in listing if op.name in ("NEWTRUE", "NEWFALSE"))
+            self.training = next(flags, None) == "NEWTRUE"
 
     def class_text(self, qualified: str) -> str:
         module, _, name = qualified.rpartition(".")
@@ -81,7 +80,8 @@ class _Archive:
 
     def method(self, qualified: str) -> ast.FunctionDef:
         """A class's `forward`, without its body if that is not valid Python."""
-        text = "def forward(" + self.class_text(qualified).split("\n  def forward(")[1].split("\n  def ")[0]
+        after_name = self.class_text(qualified).split("\n  def forward(")[1]
+        text = "def forward(" + after_name.partition("\n  def ")[0]
         try:
             function = ast.parse(text).body[0]
         except SyntaxError:
@@ -145,11 +145,11 @@ def read(path: Path) -> Forward | None:
         scalars = archive.scalars(archive.main)
     except (LookupError, SyntaxError, RecursionError):
         scalars = []
-    layers_mind = any(re.search(r"\.nn\.modules\.(dropout|batchnorm)", module) for module in archive.sources)
+    has_mode_layers = any(re.search(r"\.nn\.modules\.(dropout|batchnorm)", module) for module in archive.sources)
     return Forward(
         arguments={argument.arg: _text(argument.annotation) for argument in function.args.args[1:]},
         returns=archive.members(function.returns),
         without_axes={place for place, scalar in enumerate(scalars) if scalar},
-        training=archive.training and layers_mind,
+        training=archive.training and has_mode_layers,
         loops=any(re.search(r"^ +while ", source, re.MULTILINE) for source in archive.sources.values()),
     )
