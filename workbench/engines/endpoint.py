@@ -99,13 +99,13 @@ class LocalEndpoint(Endpoint[LocalRequest]):
         return InlineDispatcher(self, timeout) if single else ThreadDispatcher(self, timeout)
 
     def run(self, request: LocalRequest, timeout: float) -> Arrays:
-        call, arrays = request
-        deadline = time.monotonic() + timeout
         ticket = Ticket()
         try:
             try:
                 engine = self._pool.claim(ticket, timeout)
-                return engine.run(call, arrays, max(deadline - time.monotonic(), 1e-3))
+                if ticket.waited:
+                    timeout = max(timeout - ticket.waited, 1e-3)
+                return engine.run(request.call, request.arrays, timeout)
             finally:
                 self._pool.release(ticket)
         except WorkbenchError:

@@ -20,6 +20,8 @@ _RECHECK_SECONDS = 0.05  # an interrupt can swallow a wake-up call
 class Ticket:
     """One call's claim on a worker."""
 
+    slot = -1  # the one that it holds, or was about to enter
+    waited = 0.0  # seconds
     paused_in: int | None = None  # the thread that has a stream's last reply and has not asked for the next
 
 
@@ -58,42 +60,43 @@ class Pool:
 
     def claim(self, ticket: Ticket, timeout: float) -> Engine:
         """Wait for a free engine. The caller must `release` the ticket, also if this raises."""
-        deadline = time.monotonic() + timeout
         while not self._closed:
-            slot = self._enter(ticket)
-            if slot is not None:
-                if slot not in self.engines:
-                    self.engines[slot] = self._open()
-                return self.engines[slot]
-            left = deadline - time.monotonic()
+            if self._enter(ticket):
+                if ticket.slot not in self.engines:
+                    self.engines[ticket.slot] = self._open()
+                return self.engines[ticket.slot]
+            left = timeout - ticket.waited
             if left <= 0:
                 raise DeadlineError(
                     f"all {self._size} worker(s) stayed busy for {timeout:g} s. Raise workers= or timeout=."
                 )
+            start = time.monotonic()
             with contextlib.suppress(queue.Empty):
                 self._wake.get(timeout=min(left, _RECHECK_SECONDS))
+            ticket.waited += time.monotonic() - start
         raise InputError("the model is closed. Open it again with wb.local.")
 
-    def _enter(self, ticket: Ticket) -> int | None:
+    def _enter(self, ticket: Ticket) -> bool:
+        """Whether the ticket got a slot."""
         for slot in range(self._size):
+            ticket.slot = slot
             if self._holders.setdefault(slot, ticket) is ticket:
-                return slot
+                return True
         # If this thread's own unfinished streams have every engine, waiting cannot help, so it gets one more.
         holders = dict(self._holders)
         if len(holders) >= self._size and all(other.paused_in == threading.get_ident() for other in holders.values()):
-            extra = max(holders) + 1
-            if self._holders.setdefault(extra, ticket) is ticket:
-                return extra
-        return None
+            ticket.slot = max(holders) + 1
+            return self._holders.setdefault(ticket.slot, ticket) is ticket
+        return False
 
     def release(self, ticket: Ticket) -> None:
-        for slot, holder in self._holders.copy().items():
-            if holder is ticket:
-                if slot >= self._size:
-                    self._close_engine(slot)
-                del self._holders[slot]
-                if self._wake.qsize() < self._size:
-                    self._wake.put(None)
+        slot = ticket.slot
+        if self._holders.get(slot) is ticket:
+            if slot >= self._size:
+                self._close_engine(slot)
+            del self._holders[slot]
+            if self._wake.qsize() < self._size:
+                self._wake.put(None)
         if self._closed:
             self.close()
 

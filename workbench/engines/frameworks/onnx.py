@@ -169,7 +169,9 @@ def load(path: Path, inputs: Sequence[str], outputs: Sequence[str], threads: int
             arrays = {name: array.reshape(()) if name in scalars else array for name, array in arrays.items()}
             for name in text & arrays.keys():  # ONNX Runtime would turn b"a" into the text "b'a'"
                 arrays[name] = objects([item.decode() for item in arrays[name].flat]).reshape(arrays[name].shape)
-        results = session.run(names, arrays)
-        return {name: array if array.ndim else array.reshape(1) for name, array in zip(names, results, strict=True)}
+        answers = {}
+        for index, array in enumerate(session.run(names, arrays)):
+            answers[names[index]] = array if array.ndim else array.reshape(1)
+        return answers
 
     return predict
