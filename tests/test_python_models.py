@@ -138,6 +138,12 @@ def test_code_that_cannot_be_tried_takes_one_row_unless_told_otherwise(repo, tmp
     assert repo["default"].replace(name="sized") == repo["sized"]
 
 
+def test_a_model_that_fails_on_empty_text_still_batches(repo, tmp_path):
+    file = script(tmp_path / "m.py", "return [len(row.split()) + row.split()[0].count(' ') for row in x[:, 0]]")
+    repo.add("m", file, inputs={"x": ("BYTES", [1])}, outputs={"words": ("INT32", [1])})
+    assert repo["m"].max_batch_size == 32
+
+
 def test_a_model_file_with_given_tensors_needs_evidence_too(repo, tmp_path):
     spec = (zoo.TensorProto.FLOAT, ("n", 2))
     file = zoo.onnx_file(tmp_path / "m.onnx", [("Softmax", ["x"], ["y"], {"axis": 0})], {"x": spec}, {"y": spec})

@@ -165,8 +165,9 @@ def choices(spec: TensorSpec, words: Sequence[str]) -> list[Values]:
         return [fractions]
     if kind == "O":
         texts = objects([word.encode() for word in words or _WORDS])
+        not_empty = objects([word.encode() for word in _WORDS if word])
         numerals = objects([str(number).encode() for number in range(100)])
-        return [partial(drawn, choices=texts), partial(drawn, choices=numerals)]
+        return [partial(drawn, choices=group) for group in (texts, not_empty, numerals)]
     if kind == "b":
         return [partial(whole, low=0, high=1)]
     if "mask" in spec.name.lower():
