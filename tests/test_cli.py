@@ -90,7 +90,7 @@ def gated(server, tmp_path):
     (tmp_path / "in.txt").write_text("0.01")
     command = "bench", "sleep", tmp_path / "in.txt", "--url", server.http_url, "--requests=25"
     saved = tmp_path / "run.parquet"
-    assert run(*command, "--p99-ms=5000", "--save", saved)["requests"] == 25
+    assert run(*command, "--save", saved)["requests"] == 25
     baseline = wb.Run.read(saved)
     quicker = baseline.columns | {"latency_ms": np.linspace(1, 1.1, 25)}
     wb.Run(quicker, baseline.facts).save(saved, overwrite=True)
@@ -109,6 +109,25 @@ def test_bench_gates(gated, tmp_path):
     assert (tmp_path / "s.csv").read_text().startswith("Concurrency,Inferences/Second")
 
 
+def test_a_gate_measures_until_it_can_tell(gated):
+    command, _ = gated
+    assert "25 requests are too few" in run(*command, "--p99-ms=5000", status=1)["failures"][0]
+    assert run(*command[:-1], "--p99-ms=5000")["requests"] >= 299
+
+
+def test_a_name_that_does_not_fit_is_refused_before_any_request(gated, http, tmp_path):
+    command, _ = gated
+    before = http.statistics("sleep")["requests"].item()
+    with pytest.raises(wb.InputError, match=r"Name it .*other\.parquet"):
+        run(*command, "--save", tmp_path / "other.csv")
+    with pytest.raises(wb.InputError, match=r"Name it .*other\.csv"):
+        run(*command, "--concurrency=1,2", "--save", tmp_path / "other.parquet")
+    for option, folder in (("--save", f"{tmp_path}/runs/"), ("--save", tmp_path), ("--report", f"{tmp_path}/out/")):
+        with pytest.raises(wb.FileError, match="is a folder"):
+            run(*command, option, folder, "--overwrite")
+    assert http.statistics("sleep")["requests"].item() == before
+
+
 def test_a_run_that_fails_replaces_no_baseline(gated):
     command, saved = gated
     before, saving = saved.read_bytes(), ("--save", saved, "--overwrite")
@@ -119,7 +138,7 @@ def test_a_run_that_fails_replaces_no_baseline(gated):
     with pytest.raises(wb.InputError, match="--report would replace"):
         run(*command, "--baseline", saved, "--report", saved, "--overwrite")
     assert saved.read_bytes() == before
-    run(*command, *saving, "--p99-ms=5000")
+    run(*command, *saving)
     assert wb.Run.read(saved).percentile(50) >= 10
 
 

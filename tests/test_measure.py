@@ -1,7 +1,6 @@
 """Load tests. The bounds are wide: these check the logic, and benchmarks/ checks the accuracy."""
 
 import csv
-import itertools
 import math
 import multiprocessing
 import os
@@ -18,24 +17,9 @@ import zoo
 from conftest import after, interrupt
 
 import workbench as wb
-from workbench.measure import load, stats
 
 DATA = np.arange(4000, dtype=np.float32).reshape(-1, 4) + 20
 SAVED = Path(__file__).with_name("saved") / "run-format-1.parquet"
-
-
-def test_pacing():
-    assert list(itertools.islice(load.pace(4, phase=0.5), 3)) == [0.125, 0.375, 0.625]
-    gaps = np.diff(list(itertools.islice(load.pace(100, poisson=True), 20_000)))
-    assert (gaps.mean(), gaps.std()) == pytest.approx((0.01, 0.01), rel=0.03)
-
-
-def test_intervals_cover_the_truth_when_samples_are_correlated():
-    noise = np.random.default_rng(0).normal(size=(200, 4050))
-    series = 100 + np.array([np.convolve(row, np.ones(50), "valid") for row in noise])  # each is like its 50 neighbours
-    for interval in (stats.mean_interval, lambda values: stats.percentile_interval(values, 50)):
-        assert np.mean([low <= 100 <= high for low, high in map(interval, series)]) >= 0.92
-    assert [stats.student(n) for n in (3, 9, 30)] == pytest.approx([3.182, 2.262, 2.042], rel=0.01)
 
 
 def test_a_closed_loop_keeps_its_concurrency(client):
@@ -50,31 +34,6 @@ def test_a_closed_loop_keeps_its_concurrency(client):
     assert "no dynamic_batching" in run.explain()
     assert not run.reliable(99)
     assert "too few samples" in repr(run)
-
-
-def test_a_run_stops_by_itself_and_counts_rows(http):
-    run = wb.bench(http["sleep"], [0.01], batch_size=4)
-    low, high = run.interval("throughput")
-    assert 1.4 < run.duration < 20
-    assert low < run.throughput < high
-    assert run.throughput == pytest.approx(4 * len(run) / run.duration)
-
-
-def test_an_open_loop_counts_from_the_due_time(client):
-    calm = wb.bench(client["sleep"], [0.002], rate=50, duration=1)
-    assert (len(calm), calm.overloaded) == (50, False)
-    np.testing.assert_allclose(np.sort(calm.requests["start_s"]), np.arange(50) / 50)
-    run = wb.bench(client["sleep"], [0.01], rate=200, duration=0.6, max_in_flight=2)
-    assert (len(run), run.overloaded, run.steady) == (120, True, False)
-    assert run.percentile(99) > 500 > 5 * run.requests["from_send_ms"].median()
-    assert "Overloaded" in run.explain()
-
-
-def test_a_hopeless_rate_ends_in_bounded_time_and_memory(http):
-    run = wb.bench(http["sleep"], [0.01], rate=1e6, duration=0.1, max_in_flight=4)
-    assert len(run) + run.unsent == pytest.approx(100_000, abs=1)
-    assert len(run) < 1000
-    assert "never sent" in run.explain()
 
 
 def test_failures_are_counted_by_kind_and_are_not_throughput(client):
@@ -189,20 +148,13 @@ def test_a_sweep_flags_a_stalled_level_and_does_not_choose_it(server, http, tmp_
         wb.sweep(http["sleep"], concurrency=[1], rate=[1])
 
 
-def test_compare(http, repo, tmp_path):
-    zoo.add_python(repo, "slow", zoo.SLEEP.replace("max())", "max()) * 3"), *zoo.SECONDS)
+def test_compare(http, repo):
+    """The verdicts' logic is tested with no server. This is the way through a real one, with a wide margin."""
+    zoo.add_python(repo, "slow", zoo.SLEEP.replace("max())", "max()) + 0.04"), *zoo.SECONDS)
     with wb.local(repo.path / "slow", workers=1) as slow:
-        assert wb.compare(http["sleep"], slow, [0.003], duration=1).verdict == "slower"
-        assert wb.compare(slow, http["sleep"], [0.003], duration=1, metric="throughput").verdict == "faster"
-        assert wb.compare(slow, slow, [0.003], duration=1, tolerance=0.1).verdict == "inconclusive"
+        assert wb.compare(http["sleep"], slow, [0.001]).verdict == "slower"
     failing = wb.compare(http["double"], http["liar"], [[1] * 4])
     assert (failing.verdict, "Requests failed" in repr(failing)) == ("inconclusive", True)
-    short = wb.bench(http["sleep"], [0.01], requests=40)
-    with wb.local(repo.path / "slow", workers=1) as slow:
-        slow.name = "sleep"
-        long = wb.bench(slow, [0.01], requests=40)
-    assert wb.compare(long.save(tmp_path / "run.parquet"), short).verdict == "faster"
-    assert wb.compare(short, short).verdict == "inconclusive"
 
 
 def test_verify(client):

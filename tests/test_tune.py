@@ -1,10 +1,13 @@
+import numpy as np
 import pytest
 import zoo
 from conftest import after, eventually, interrupt
+from onnx import TensorProto
 
 import workbench as wb
 from workbench.client.management.manager import Manager
-from workbench.measure import tuning
+from workbench.measure import search, trial
+from workbench.measure.tuned import Setting
 
 SMALL = {"max_batch_sizes": [2, 16], "queue_delays_ms": [0], "instances": [1], "p99_ms": 400}
 
@@ -29,7 +32,7 @@ def client(lab):
 
 
 def test_it_finds_and_confirms_a_better_config(lab, client, tmp_path, monkeypatch):
-    monkeypatch.setattr(tuning, "_FINAL", 0.7)
+    monkeypatch.setattr(search, "FINAL", 0.7)
     found = wb.tune(client["sleep"], [0.01], **SMALL)
     assert (found.best.max_batch_size, found.improved, found.met) == (16, True, True)
     assert found.comparison.ratio > 2
@@ -41,8 +44,34 @@ def test_it_finds_and_confirms_a_better_config(lab, client, tmp_path, monkeypatc
     assert (found.best.name, found.best.version_policy) == ("sleep", lab[0]["sleep"].version_policy)
 
 
+@pytest.mark.parametrize(("size", "in_place"), [(1, False), (4, False), (1, True)])
+def test_rows_that_affect_each_other_are_not_joined(lab, client, tmp_path, monkeypatch, size, in_place):
+    spec, name = (TensorProto.FLOAT, ["n", 2]), f"mixing{size}{in_place}"
+    nodes = [("ReduceMax", ["x"], ["most"]), ("Div", ["x", "most"], ["y"])]
+    file = zoo.onnx_file(tmp_path / "m.onnx", nodes, {"x": spec}, {"y": spec})
+    repo = lab[0]
+    config = wb.Config.from_model(file, max_batch_size=1).replace(max_batch_size=size, instances=1)
+    repo.add(name, file, max_batch_size=1)
+    config.write(repo.path / name, overwrite=True)
+    model, served = client.load(name), []
+    monkeypatch.setattr(search, "PROBE", 0.02)
+    monkeypatch.setattr(search, "FINAL", 0.02)
+    if in_place:
+        monkeypatch.setattr(Manager, "server", None)
+    use = trial.Subject.use
+    monkeypatch.setattr(trial.Subject, "use", lambda self, config: served.append(config) or use(self, config))
+    try:
+        rows = np.random.default_rng(0).random((40, 2), "f4") + 0.1
+        found = wb.tune(model, rows, **SMALL | {"max_batch_sizes": [16]}, allow_reload=in_place)
+    finally:
+        client.unload(name)
+    assert (found.best.max_batch_size, found.improved) == (size, False)
+    assert "Batching was left as it is, because output 'y' of a row changes" in repr(found)
+    assert any(Setting.of(config).joins for config in served) != in_place  # other callers were never joined
+
+
 def test_a_limit_that_nothing_meets(client, monkeypatch):
-    monkeypatch.setattr(tuning, "_FINAL", 0.1)
+    monkeypatch.setattr(search, "FINAL", 0.1)
     with pytest.warns(wb.WorkbenchWarning, match="no config"):
         found = wb.tune(client["sleep"], [0.01], **SMALL | {"p99_ms": 1, "max_batch_sizes": [2]})
     assert (found.met, found.best.max_batch_size) == (False, 2)
@@ -71,9 +100,9 @@ def test_an_interrupt_removes_the_copy(client):
 
 def test_an_error_puts_back_even_a_config_that_is_not_the_files(client, monkeypatch):
     monkeypatch.setattr(Manager, "server", None)
-    monkeypatch.setattr(tuning, "_PROBE", 0.05)
+    monkeypatch.setattr(search, "PROBE", 0.05)
     client.load("sleep", client["sleep"].config.replace(max_batch_size=3))
-    monkeypatch.setattr(tuning._Search, "decide", lambda self: 1 / 0)
+    monkeypatch.setattr(search.Search, "decide", lambda self: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         wb.tune(client["sleep"], [0.01], **SMALL | {"max_batch_sizes": [16]}, allow_reload=True)
     assert client["sleep"].config.max_batch_size == 3

@@ -15,7 +15,8 @@ from conftest import eventually
 
 import workbench as wb
 from workbench.client.management.manager import Manager
-from workbench.measure import trial, tuning
+from workbench.measure import search, stats, trial
+from workbench.wire.triton import Triton
 
 QUICK = {"max_batch_sizes": [4], "queue_delays_ms": [0], "instances": [1], "p99_ms": 5000}
 TOKEN = "s3cret-t0ken"
@@ -41,9 +42,9 @@ def lab(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def short_runs(monkeypatch):
-    monkeypatch.setattr(tuning, "_PROBE", 0.02)
-    monkeypatch.setattr(tuning, "_FINAL", 0.02)
-    monkeypatch.setattr(tuning._Search, "decide", lambda search: setattr(search.tuning, "winner", search.leader()))
+    monkeypatch.setattr(search, "PROBE", 0.02)
+    monkeypatch.setattr(search.Search, "decide", lambda self: setattr(self, "winner", self.leader()))
+    monkeypatch.setattr(stats, "p99_within", lambda latencies, limit: True)
 
 
 @pytest.fixture
@@ -127,7 +128,7 @@ def test_a_copy_has_its_warm_up_files_and_goes_over_grpc_if_it_is_large(lab, mon
     warm.write(folder, overwrite=True)
     model, urls = lab.client.load("warm"), []
     monkeypatch.setattr(trial, "_HTTP_BYTES", 0)
-    monkeypatch.setattr(trial, "connect", lambda url: urls.append(url) or wb.connect(url))
+    monkeypatch.setattr(trial, "Triton", lambda address: urls.append(address.url) or Triton(address))
     assert wb.tune(model, [0], **QUICK | {"max_batch_sizes": [2]}).best.model_warmup == warm.model_warmup
     assert urls == [lab.server.grpc_url]
 
@@ -187,14 +188,14 @@ def test_without_strict_readiness_that_refusal_reloads_nothing(lab, elsewhere):
 
 
 def test_a_version_that_arrives_during_tuning_does_not_go_live(lab, elsewhere, monkeypatch):
-    model, climb = serve(lab, "arriving"), tuning._Search.climb
+    model, climb = serve(lab, "arriving"), search.Search.climb
 
     def climb_after_a_deployment(*arguments):
         write_version(lab, "arriving", 2)
         climb(*arguments)
         assert answer(lab, "arriving") == 1
 
-    monkeypatch.setattr(tuning._Search, "climb", climb_after_a_deployment)
+    monkeypatch.setattr(search.Search, "climb", climb_after_a_deployment)
     with pytest.warns(wb.WorkbenchWarning, match=r"version_policy now names \[1\]"):
         wb.tune(model, [0], **QUICK, allow_reload=True)
     assert (answer(lab, "arriving"), state(lab, "arriving")[1].max_batch_size) == (1, 2)

@@ -13,7 +13,7 @@ import typer
 import workbench as wb
 
 from .._helpers import files
-from .common import Json, Overwrite, numbers, shapes, show
+from .common import Json, Overwrite, check_destination, numbers, shapes, show
 
 if TYPE_CHECKING:
     from ..measure.gates import Verdict
@@ -89,7 +89,8 @@ def infer(
     version: int | None = None,
     config: ConfigFile = None,
     out: Annotated[
-        Path | None, typer.Option(help="Save the outputs: .npz, .npy, .csv, .json, or .bin or .raw for bytes.")
+        str | None,
+        typer.Option(metavar="PATH", help="Save the outputs: .npz, .npy, .csv, .json, or .bin or .raw for bytes."),
     ] = None,
     preview: Annotated[int, typer.Option(help="How many values of each output to print.")] = 10,
     overwrite: Overwrite = False,
@@ -103,7 +104,8 @@ def infer(
     if row_shapes and not inputs:
         raise wb.InputError("--shape is for input files. --text and --values have shapes of their own.")
     if out:
-        files.refuse_existing(wb.Result.check_path(out), overwrite)
+        wb.Result.check_path(out)
+        check_destination(out, overwrite)
     with _model(model, url, version, timeout, config, 1) as target:
         if values:
             try:
@@ -131,22 +133,29 @@ def bench(
     rate: Annotated[str | None, typer.Option(help="Requests a second; 100,200 sweeps.")] = None,
     batch_size: Annotated[str, typer.Option(help="Rows in a request; 1,8 sweeps.")] = "1",
     poisson: Annotated[bool, typer.Option("--poisson", help="Random arrivals at --rate.")] = False,
-    duration: Annotated[float | None, typer.Option(help="Seconds. Default: until steady.")] = None,
+    duration: Annotated[
+        float | None, typer.Option(help="Seconds. Default: until steady, and the gates can tell.")
+    ] = None,
     requests: int | None = None,
     shape: Shapes = None,
     version: int | None = None,
     config: ConfigFile = None,
-    p99_ms: Annotated[float | None, typer.Option(help="Fail if the p99 is above this.")] = None,
-    baseline: Annotated[Path | None, typer.Option(help="Fail if slower than this saved run.")] = None,
+    p99_ms: Annotated[float | None, typer.Option(help="Fail unless the p99 is shown to be within this.")] = None,
+    baseline: Annotated[
+        Path | None, typer.Option(help="Fail if slower than this saved run, or if that cannot be told.")
+    ] = None,
     metric: Annotated[str, typer.Option(help="What --baseline compares.")] = "p50",
     tolerance: Annotated[float, typer.Option(help="The change that --baseline lets pass.")] = 0.05,
-    save: Annotated[Path | None, typer.Option(help="Write the run as Parquet, or a sweep as CSV.")] = None,
-    report: Annotated[Path | None, typer.Option(help="Write a self-contained HTML report.")] = None,
+    save: Annotated[
+        str | None, typer.Option(metavar="PATH", help="Write the run as Parquet, or a sweep as CSV.")
+    ] = None,
+    report: Annotated[str | None, typer.Option(metavar="PATH", help="Write a self-contained HTML report.")] = None,
     overwrite: Overwrite = False,
     timeout: Timeout = 60,
     as_json: Json = False,
 ) -> None:
     """Measure MODEL under load. The exit status is 1 if a request or a gate fails; --save then replaces nothing."""
+    from ..measure import storage
     from ..measure.gates import Gates
     from ..measure.report import page
 
@@ -158,7 +167,11 @@ def bench(
     if sweeps and baseline:
         raise wb.InputError("--baseline compares one run, not a sweep.")
     _check_destinations(save, report, baseline, overwrite)
+    if save:
+        storage.check_name(save, ".csv" if sweeps else ".parquet")
     gates = Gates(p99_ms, wb.Run.read(baseline) if baseline else None, metric, tolerance)
+    if duration is None and requests is None:
+        options["until"] = gates.can_be_baseline if save and not sweeps else gates.can_judge
     row_shapes = shapes(shape)
     with _model(model, url, version, timeout, config, None) as target:
         if inputs:
@@ -179,9 +192,9 @@ def bench(
     raise typer.Exit(1 if verdict.failures else 0)
 
 
-def _check_destinations(save: Path | None, report: Path | None, baseline: Path | None, overwrite: bool) -> None:
+def _check_destinations(save: str | None, report: str | None, baseline: Path | None, overwrite: bool) -> None:
     for path in filter(None, (save, report)):
-        files.refuse_existing(path, overwrite)
+        check_destination(path, overwrite)
     runs = [files.local_path(path).resolve() for path in (save, baseline) if path]
     if report and files.local_path(report).resolve() in runs:
         raise wb.InputError(f"--report would replace the run in {report}. Give it a file of its own.")

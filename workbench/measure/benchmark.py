@@ -7,7 +7,7 @@ import datetime
 import inspect
 import json
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,11 +19,14 @@ from ..engines import frameworks
 from ..errors import InputError, WorkbenchError, check_options, positive
 from . import cluster
 from .counters import Figures, Meter
-from .load import Columns, Load, Records, check_concurrency, drive, warm_up
+from .load import Columns, Load, Records, check_concurrency, drive, resend_stalled, warm_up
 from .run import Run
 from .workload import OPTIONS, Workload
 
-SHORTEST, LONGEST, SHARED = 1.5, 15.0, 5.0  # seconds: the bounds of a run that stops by itself, and a cluster's default
+_SHORTEST = 1.5  # seconds, for a run that stops by itself
+LONGEST = 15.0
+LONGEST_UNTIL = 60.0  # while `until` is not true
+_SHARED = 5.0  # the default with an executor
 
 
 def bench(
@@ -35,6 +38,7 @@ def bench(
     poisson: bool = False,
     duration: float | None = None,
     requests: int | None = None,
+    until: Callable[[Run], bool] | None = None,
     batch_size: int = 1,
     warmup: float = 0.3,
     max_in_flight: int | None = None,
@@ -49,14 +53,17 @@ def bench(
         model: The model to measure.
         data: The rows to send, as `map` takes them. By default, input is made up.
         concurrency: How many requests to keep in flight, in a closed loop. Default 1.
-        rate: Requests a second, in an open loop, in place of `concurrency`.
+        rate: Requests a second, in an open loop, in place of `concurrency`. By default, the loop is closed.
         poisson: With `rate`, whether requests come due at random. By default they come evenly.
         duration: Seconds for which to send. By default, the run stops once its figures are steady.
         requests: How many requests to send at most. By default, there is no limit.
+        until: A test of the run so far, such as `lambda run: run.reliable(99)`. A run that stops by itself goes on
+            until it is true, for up to 60 seconds. By default, there is none.
         batch_size: Rows in each request. Default 1.
         warmup: Seconds of requests that are not measured. Default 0.3.
         max_in_flight: With `rate`, the most requests in flight. Default 256, or two for each local worker.
-        shapes: For made-up input, the shape of one row by input name, such as `{"x": [3, 224, 224]}`.
+        shapes: For made-up input, the shape of one row by input name, such as `{"x": [3, 224, 224]}`. By
+            default, the model's own.
         executor: A Dask client or a process pool whose workers share the load. By default, this process sends it.
         progress: Whether to show a bar. By default, in a terminal or a notebook.
         **options: `pad`, `timeout` (seconds), `outputs`, `parameters` and `priority`, as in `map`.
@@ -72,12 +79,14 @@ def bench(
             raise InputError("give concurrency= for a closed loop or rate= for an open one, not both.")
         if not rate and (poisson or max_in_flight):
             raise InputError("poisson= and max_in_flight= go with rate=.")
+        if until is not None and (not callable(until) or duration or requests or executor is not None):
+            raise InputError("until= takes a function of the run, and goes without duration=, requests= and executor=.")
         check_concurrency(model, concurrency or 1)
         most = max_in_flight or (256 if endpoint.remote else 2 * endpoint.in_flight)
         load = Load(int(most if rate else concurrency or 1), rate and float(rate), poisson, duration, requests)
         workload = Workload(model, data, batch_size, shapes, **options)
         if executor is not None:
-            load.duration = duration or (None if requests else SHARED)
+            load.duration = duration or (None if requests else _SHARED)
             recipe = {"data": workload.data, "batch_size": batch_size, "shapes": shapes, **options}
             shares, figures = cluster.spread(executor, model, recipe, load, warmup, progress)
             return make_run(workload, load, shares, *figures)
@@ -88,12 +97,13 @@ def bench(
             if warm_up(workload, dispatcher, load, warmup).interrupted:
                 return make_run(workload, load, [Records(interrupted=True)], {})
             meter = Meter(workload.caller)
-            records = drive(workload, dispatcher, load, _Watcher(workload, load, bar))
+            records = drive(workload, dispatcher, load, _Watcher(workload, load, bar, until))
             figures = Figures({})
             try:
                 # Before the dispatcher gives its connections back: behind a proxy, they may lead to other replicas.
                 if not records.interrupted:
                     figures = meter.figures(len(records.error), records.answered)
+                    resend_stalled(workload, dispatcher, records, load.concurrency)
             except KeyboardInterrupt:
                 records.interrupted = True
         return make_run(workload, load, [records], *figures)
@@ -108,21 +118,29 @@ BENCH_OPTIONS = list(dict.fromkeys([*_NAMED, *OPTIONS]))
 class _Watcher:
     """Shows live figures and, if the load has no end of its own, says when they are steady."""
 
-    def __init__(self, workload: Workload, load: Load, bar: Progress) -> None:
-        self._workload, self._load, self._bar = workload, load, bar
-        self._next = SHORTEST
+    def __init__(self, workload: Workload, load: Load, bar: Progress, until: Callable[[Run], bool] | None) -> None:
+        self._workload = workload
+        self._load = load
+        self._bar = bar
+        self._until = until
+        self._next_look = _SHORTEST
 
     def __call__(self, records: Records) -> bool:
         recent = sorted(records.latency[-101:]) or [float("nan")]
         self._bar.update(len(records.error), f"p50 {number(recent[len(recent) // 2])} ms")
-        if self._load.duration or self._load.requests or records.elapsed < self._next:
+        if self._load.duration or self._load.requests or records.elapsed < self._next_look:
             return False
-        self._next = records.elapsed * 1.15
+        self._next_look = min(records.elapsed * 1.15, LONGEST_UNTIL)
+        records.rows = self._workload.rows_in(records.first_request, len(records.error))
         run = make_run(self._workload, self._load, [records], {})
-        failing = len(run) > 0 and run.columns["error"][-max(len(run) // 2, 1) :].all()
+        later_half = run.columns["error"][len(run) // 2 :]
+        if (len(run) and later_half.all()) or run.overloaded or records.elapsed >= LONGEST_UNTIL:
+            return True
         # Accept a wider interval as the run gets longer.
-        close = run.uncertainty() <= min(0.025 * 2 ** (records.elapsed // 3), 0.1)
-        return bool(records.elapsed >= LONGEST or failing or run.overloaded or close)
+        precise = run.uncertainty() <= min(0.025 * 2 ** (records.elapsed // 3), 0.1)
+        if records.elapsed < LONGEST and (run.too_few_rows or not precise):
+            return False
+        return self._until is None or bool(self._until(run))
 
 
 def make_run(
@@ -141,9 +159,12 @@ def make_run(
     messages = {kind: text for records in kept.values() for kind, text in records.messages.items()}
     kinds = ["", *messages]
     rows_sent = len(np.unique(np.concatenate([records.rows for records in kept.values()])))
+    versions = sorted({version for records in kept.values() for version in records.versions if version})
+    if len(versions) > 1:
+        server, server_missing = {}, "they would mix several versions of the model"
     busiest = max(records.cpu / (records.elapsed or 1) for records in kept.values())
     facts = {
-        "settings": _settings(workload, load, rows_sent, len(shares)),
+        "settings": _settings(workload, load, rows_sent, len(shares), versions),
         "environment": {
             "time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
             "workbench": VERSION,
@@ -154,9 +175,13 @@ def make_run(
         "input": {
             "source": workload.source,
             "fingerprint": workload.fingerprint,
+            "rows_sent": rows_sent,
+            "fair_rows": workload.fair_rows,
             "outputs": sorted(workload.call.outputs),
             "parameters": json.loads(workload.call.parameters),
         },
+        "versions": versions,
+        "slowest_resent_ms": max(records.slowest_resent_ms for records in kept.values()),
         "server": server,
         "server_missing": server_missing,
         "cache_unknown": bool(server_missing) and workload.cached and workload.repeats,
@@ -189,11 +214,13 @@ def _merged(kept: dict[int, Records], kinds: list[str], several_workers: bool) -
     return {name: values[order] for name, values in columns.items()}
 
 
-def _settings(workload: Workload, load: Load, rows_sent: int, workers: int) -> dict[str, Any]:
-    endpoint, description = workload.caller.endpoint, workload.caller.description
+def _settings(workload: Workload, load: Load, rows_sent: int, workers: int, versions: list[str]) -> dict[str, object]:
+    endpoint = workload.caller.endpoint
+    description = workload.caller.description
+    version = versions[0] if len(versions) == 1 else endpoint.version
     return {
         "model": endpoint.name,
-        "version": int(endpoint.version) if endpoint.version else None,
+        "version": int(version) if version.isdecimal() else None,
         "url": endpoint.url,
         "data": workload.describe(rows_sent),
         "concurrency": None if load.rate else load.concurrency,

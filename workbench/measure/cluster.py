@@ -13,7 +13,7 @@ from ..client.executors import Tasks
 from ..client.model import Model, caller_of
 from ..errors import UnavailableError, WorkbenchError
 from .counters import Figures, Meter
-from .load import Load, Records, drive, warm_up
+from .load import Load, Records, drive, resend_stalled, warm_up
 from .workload import Workload
 
 _LATE = 0.25  # seconds; a share that starts later, as one that Dask runs again does, would measure something else
@@ -78,7 +78,8 @@ def spread(
         raise shares[0]
     if len(kept) < count:
         return shares, Figures({}, "they would count the requests of the lost workers")
-    return shares, meter.figures(sum(len(share.error) for share in kept), sum(share.answered for share in kept))
+    sent = sum(len(share.error) + share.resent for share in kept)
+    return shares, meter.figures(sent, sum(share.answered for share in kept))
 
 
 def _share(packed: bytes, load: Load, warmup: float, start: float | None) -> Records | float:
@@ -97,4 +98,6 @@ def _share(packed: bytes, load: Load, warmup: float, start: float | None) -> Rec
             if late > _LATE:
                 raise UnavailableError(f"a worker was ready {late:.1f} s late. Is it busy, or is its clock wrong?")
             time.sleep(max(start - time.time(), 0))
-            return drive(workload, dispatcher, load)
+            records = drive(workload, dispatcher, load)
+            resend_stalled(workload, dispatcher, records, load.concurrency)
+            return records

@@ -6,26 +6,31 @@ import contextlib
 import math
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from .._helpers.display import Progress, Shown, Table, number
+from .._helpers.display import Part, Progress, Shown, Table, number
+from .._helpers.files import StrPath
 from ..client.model import Model
 from ..errors import InputError, WorkbenchError, check_options, positive
-from . import explain, stats
+from . import explain
 from .benchmark import make_run
-from .counters import Meter
+from .counters import Figures, Meter
 from .likeness import differences
 from .load import Load, Records, check_concurrency, drive, warm_up
 from .measurements import percent_of
+from .rounds import FEWEST_ROUNDS, Rounds
 from .run import Run
 from .workload import OPTIONS, Workload, for_both
 
-_BURST, _ROUNDS = 0.04, 20  # seconds for each model's turn, and how many turns come before each look at the result
-_FEWEST_ROUNDS = 6  # for an interval
-_WARM_UP, _DURATION = 0.2, 10.0  # seconds
+_BURST = 0.04  # seconds for each model's turn
+_WARM_UP = 0.2
+_DURATION = 10.0
+_DURATION_FOR_EVERY_ROW = 30.0
+_ROUNDS_PER_LOOK = 20  # how many come before each look at the result
 _SIDES = ("baseline", "candidate")
 
 
@@ -44,12 +49,13 @@ class Comparison(Shown):
     @property
     def verdict(self) -> str:
         """ "faster" or "slower" if the whole interval lies beyond the tolerance, and else "inconclusive"."""
-        higher, lower = self.interval[0] > 1 + self.tolerance, self.interval[1] < 1 / (1 + self.tolerance)
+        higher = self.interval[0] > 1 + self.tolerance
+        lower = self.interval[1] < 1 / (1 + self.tolerance)
         if self.doubt or not (higher or lower):
             return "inconclusive"
         return "faster" if higher == (self.metric == "throughput") else "slower"
 
-    def _view(self) -> tuple[Any, ...]:
+    def _view(self) -> tuple[Part, ...]:
         unit = "rows/s" if self.metric == "throughput" else "ms"
         title = "Inconclusive" if self.verdict == "inconclusive" else f"The candidate is {self.verdict}"
         figures = [(side, getattr(self, side)) for side in _SIDES]
@@ -72,9 +78,9 @@ class Comparison(Shown):
 
 
 def compare(
-    baseline: Any,
-    candidate: Any,
-    data: Any = None,
+    baseline: Model | Run | StrPath,
+    candidate: Model | Run | StrPath,
+    data: object = None,
     *,
     metric: str = "p50",
     tolerance: float | None = None,
@@ -85,8 +91,8 @@ def compare(
 ) -> Comparison:
     """Compare two models in short alternating bursts, so that drift hits both alike; or two runs, or their files.
 
-    The verdict is inconclusive if requests failed, a response cache answered, or two runs differ in their model,
-    load or input.
+    The verdict is inconclusive if requests failed, a response cache answered, too little of the data was sent, or
+    two runs differ in their model, load or input.
 
     Args:
         baseline: A `Model`, or a `Run` or the path of a saved one.
@@ -96,7 +102,8 @@ def compare(
         tolerance: The change, as a share, that gives no verdict. Default 0.02 for models, and 0.05 for runs, which
             were not made side by side.
         concurrency: For models, how many requests to keep in flight. Default 1.
-        duration: For models, the most seconds to take. By default 10, or as long as six rounds take.
+        duration: For models, the most seconds to take. By default 10, or as long as six rounds take, or up to 30
+            to send every row for a metric other than the median.
         progress: Whether to show a bar. By default, in a terminal or a notebook.
         **options: For models, `batch_size`, `shapes`, `pad`, `timeout`, `outputs`, `parameters` and `priority`, as
             in `bench`.
@@ -107,10 +114,7 @@ def compare(
     positive(whole=True, concurrency=concurrency)
     first, second = (Run.read(side) if isinstance(side, str | os.PathLike) else side for side in (baseline, candidate))
     if isinstance(first, Run) and isinstance(second, Run):
-        result = of_runs(first, second, metric, 0.05 if tolerance is None else tolerance)
-        doubts = [*differences(first, second), *_cache_doubts([first, second]), result.doubt]
-        result.doubt = " ".join(doubts).strip()
-        return result
+        return _of_like_runs(first, second, metric, 0.05 if tolerance is None else tolerance)
     if not (isinstance(first, Model) and isinstance(second, Model)):
         raise InputError("compare takes two models, or two runs. Make a run of a model with wb.bench.")
     workloads = []
@@ -126,35 +130,65 @@ def compare(
         return _interleaved(workloads, metric, 0.02 if tolerance is None else tolerance, concurrency, duration, bar)
 
 
+def needs_every_row(metric: str) -> bool:
+    """Whether a few slow rows can decide a metric."""
+    percent = percent_of(metric)
+    return percent is None or percent > 50
+
+
 def of_runs(baseline: Run, candidate: Run, metric: str, tolerance: float) -> Comparison:
     """Compare two runs' figures, whether or not the runs are alike."""
-    runs = baseline, candidate
     with np.errstate(all="ignore"):
-        (a, a_low, a_high), (b, b_low, b_high) = (np.log([run.value(metric), *run.interval(metric)]) for run in runs)
-        below, above = math.hypot(b - b_low, a_high - a), math.hypot(b_high - b, a - a_low)
-        ratio, low, high = np.exp([b - a, b - a - below, b - a + above]).tolist()
-    doubt = _failures([run.errors for run in runs])
-    if any(run.lost_workers for run in runs):
-        doubt = "A run lost workers."
+        old, old_low, old_high = np.log([baseline.value(metric), *baseline.interval(metric)])
+        new, new_low, new_high = np.log([candidate.value(metric), *candidate.interval(metric)])
+        below = math.hypot(new - new_low, old_high - old)
+        above = math.hypot(new_high - new, old - old_low)
+        ratio, low, high = np.exp([new - old, new - old - below, new - old + above]).tolist()
+    doubt = " ".join(_faults([baseline, candidate]))
     return Comparison(metric, baseline.value(metric), candidate.value(metric), ratio, (low, high), tolerance, doubt)
 
 
-def _failures(errors: list[int]) -> str:
-    return "Requests failed: {} of the baseline's, {} of the candidate's.".format(*errors) if any(errors) else ""
+def _of_like_runs(baseline: Run, candidate: Run, metric: str, tolerance: float) -> Comparison:
+    result = of_runs(baseline, candidate, metric, tolerance)
+    doubts = [*differences(baseline, candidate), result.doubt, *_missed_rows(result, [baseline, candidate])]
+    result.doubt = " ".join(doubt for doubt in doubts if doubt)
+    return result
 
 
-def _cache_doubts(runs: list[Run]) -> list[str]:
-    """Of the baseline's run and the candidate's."""
-    return [f"In the {side}: {next(explain.cache(run))}" for side, run in zip(_SIDES, runs, strict=True) if run.cached]
+def _faults(runs: Sequence[Run]) -> list[str]:
+    """Why the baseline's run and the candidate's are not of the models alone."""
+    faults = []
+    if any(run.errors for run in runs):
+        faults.append(f"Requests failed: {runs[0].errors} of the baseline's, {runs[1].errors} of the candidate's.")
+    for side, run in zip(_SIDES, runs, strict=True):
+        if run.cached:
+            faults.append(f"In the {side}: {next(explain.cache(run))}")
+        if run.lost_workers:
+            faults.append(f"The {side} lost workers.")
+        if run.version_changed:
+            faults.append(f"The {side} changed its version while it was measured.")
+    return faults
+
+
+def _missed_rows(result: Comparison, runs: Sequence[Run]) -> list[str]:
+    """The side that seems faster may just not have met its slow rows."""
+    if result.verdict == "inconclusive" or not needs_every_row(result.metric):
+        return []
+    winner = 1 if result.verdict == "faster" else 0
+    if not runs[winner].too_few_rows:
+        return []
+    data = runs[winner].settings["data"]
+    return [f"The {_SIDES[winner]} ran on {data}, which may leave out slow rows. Raise duration=."]
 
 
 def _interleaved(
     workloads: list[Workload], metric: str, tolerance: float, concurrency: int, duration: float | None, bar: Progress
 ) -> Comparison:
+    began = time.monotonic()
     seconds = duration or _DURATION
-    deadline = time.monotonic() + seconds
-    values: list[list[float]] = []
+    rounds = Rounds(metric, workloads[0].size)
     bursts: list[list[Records]] = [[], []]
+    figures = [Figures({}), Figures({})]
     doubts: list[str] = []
     with contextlib.ExitStack() as stack, contextlib.suppress(KeyboardInterrupt):
         dispatchers = [stack.enter_context(contextlib.closing(workload.dispatcher())) for workload in workloads]
@@ -168,75 +202,54 @@ def _interleaved(
         if any(workload.cached for workload in workloads):
             meters = [Meter(workload.caller) for workload in workloads]
             doubts = ["It was interrupted before the response cache's share was known."]
-        count = _burst_size(min(speeds), metric, concurrency, duration)
+        count = _burst_size(min(speeds), concurrency, duration)
+        wanted = max(workloads[0].full_pass if needs_every_row(metric) else 0, rounds.fewest_requests)
 
-        def burst(side: int) -> float:
+        def burst(side: int) -> None:
             """One model's turn. Both get the same requests in a round."""
-            left = max(deadline - time.monotonic(), 1e-9) if duration else None
-            load = Load(concurrency, duration=left, requests=count)
-            workloads[side].rewind(len(values) * count)
-            records = drive(workloads[side], dispatchers[side], load)
+            left = max(began + duration - time.monotonic(), 1e-9) if duration else None
+            workloads[side].rewind(len(rounds) * count)
+            records = drive(workloads[side], dispatchers[side], Load(concurrency, duration=left, requests=count))
             if records.interrupted:
                 raise KeyboardInterrupt
             bursts[side].append(records)
-            return make_run(workloads[side], load, [records], {}).value(metric)
 
         while True:
-            pair = {side: burst(side) for side in ((0, 1) if len(values) % 2 else (1, 0))}
-            if any(len(side[-1].error) < count for side in bursts):  # the time ran out
+            for side in (0, 1) if len(rounds) % 2 else (1, 0):
+                burst(side)
+            latest = [bursts[0][-1], bursts[1][-1]]
+            if any(len(records.error) < count or records.messages for records in latest):  # time ran out, or a failure
                 break
-            values.append([pair[0], pair[1]])
-            bar.update(len(values))
-            failed = any(side[-1].messages for side in bursts)
-            if failed or (len(values) >= _FEWEST_ROUNDS and time.monotonic() > deadline):
+            rounds.add(*latest)
+            bar.update(len(rounds))
+            sent_enough = len(rounds) * count >= wanted
+            limit = duration or (_DURATION if sent_enough else _DURATION_FOR_EVERY_ROW)
+            if len(rounds) >= FEWEST_ROUNDS and time.monotonic() > began + limit:
                 break
-            if len(values) % _ROUNDS == 0 and _settled(_paired(np.array(values), metric, tolerance)):
+            if sent_enough and len(rounds) % _ROUNDS_PER_LOOK == 0 and _settled(rounds.interval(), tolerance):
                 break
-        if meters:
-            runs = [_whole(*side) for side in zip(workloads, bursts, meters, strict=True)]
-            doubts = _cache_doubts(runs)
+        for side, meter in enumerate(meters):
+            sent = sum(len(records.error) for records in bursts[side])
+            figures[side] = meter.figures(sent, sum(records.answered for records in bursts[side]))
+        doubts = []
 
-    errors = [sum(len(records.error) - records.answered for records in side) for side in bursts]
-    if any(errors):
-        doubts.append(_failures(errors))
-    if len(values) >= _FEWEST_ROUNDS:
-        result = _paired(np.array(values), metric, tolerance)
-    else:
-        first, second = np.median(values, axis=0).tolist() if values else stats.UNKNOWN
-        result = Comparison(metric, first, second, second / first if first else math.nan, stats.UNKNOWN, tolerance)
-        doubts = doubts or [f"A verdict needs {_FEWEST_ROUNDS} rounds, and {len(values)} ran. Raise duration=."]
-    result.doubt = " ".join(doubts)
+    runs = [make_run(workloads[side], Load(1), bursts[side] or [Records()], *figures[side]) for side in (0, 1)]
+    first, second = rounds.figures()
+    result = Comparison(metric, first, second, second / first if first else math.nan, rounds.interval(), tolerance)
+    doubts += _faults(runs)
+    result.doubt = " ".join(doubts or rounds.shortfall() or _missed_rows(result, runs))
     return result
 
 
-def _burst_size(speed: float, metric: str, concurrency: int, duration: float | None) -> int:
-    """How many requests a turn has, at `speed` requests a second: enough for the percentile, and to fill the loop."""
+def _burst_size(speed: float, concurrency: int, duration: float | None) -> int:
+    """How many requests a turn has, at `speed` requests a second: at least enough to fill the loop."""
     count = max(speed * _BURST, 3 * concurrency)
     if duration:
-        count = min(count, speed * duration / (4 * _FEWEST_ROUNDS))
-    return math.ceil(max(count, concurrency, 100 / (100 - (percent_of(metric) or 50))))
+        count = min(count, speed * duration / (4 * FEWEST_ROUNDS))
+    return math.ceil(max(count, concurrency, 2))
 
 
-def _settled(result: Comparison) -> bool:
+def _settled(interval: tuple[float, float], tolerance: float) -> bool:
     """Whether more rounds would not change the verdict."""
-    low, high = result.interval
-    return high / low < 1.05 or max(low, 1 / high) > 1.05 + result.tolerance
-
-
-def _whole(workload: Workload, bursts: list[Records], meter: Meter) -> Run:
-    """All of one model's turns as one run, with the server's figures."""
-    figures = meter.figures(sum(len(each.error) for each in bursts), sum(each.answered for each in bursts))
-    return make_run(workload, Load(1), bursts, *figures)
-
-
-def _paired(values: np.ndarray, metric: str, tolerance: float) -> Comparison:
-    """Yuen's trimmed mean of the rounds' log ratios, which a hiccup in one round does not move."""
-    with np.errstate(all="ignore"):
-        logs = np.sort(np.log(values[:, 1] / values[:, 0]))
-        cut = len(logs) // 5
-        kept = logs[cut : len(logs) - cut]
-        spread = np.clip(logs, kept[0], kept[-1]).std(ddof=1) * math.sqrt(len(logs)) / len(kept)
-        half = stats.student(len(kept) - 1) * spread
-        ratio, low, high = np.exp(kept.mean() + np.array([0, -half, half])).tolist()
-    baseline, candidate = np.median(values, axis=0).tolist()
-    return Comparison(metric, baseline, candidate, ratio, (low, high), tolerance)
+    low, high = interval
+    return high / low < 1.05 or max(low, 1 / high) > 1.05 + tolerance

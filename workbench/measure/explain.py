@@ -48,6 +48,8 @@ def _doubts(run: Measurements) -> Iterator[str]:
         yield f"{run.lost_workers} of {run.settings['workers']} workers were lost, and their requests are missing."
         if run.facts.get("worker_error"):
             yield f"The first gave: {run.facts['worker_error']}"
+    if run.version_changed:
+        yield f"The model changed during the run: the figures mix its versions {' and '.join(run.versions)}."
     for kind, count in run.errors_by_kind.items():
         yield f"{count:,} of {len(run):,} requests failed ({kind}), the first with: {run.facts['messages'][kind]}"
     if run.overloaded:
@@ -66,6 +68,8 @@ def _doubts(run: Measurements) -> Iterator[str]:
         yield "Unsteady: " + (
             f"the figures are known only to ±{run.uncertainty():.0%}." if known else "too few requests."
         )
+    if run.facts.get("slowest_resent_ms", 0) > max(4 * run.percentile(50), 75) and not run.stall_ms:
+        yield f"Some rows are slow by nature: one took {number(run.facts['slowest_resent_ms'])} ms when sent again."
     if run.client_bound:
         yield (
             f"The client is the limit: it was busy {min(run.facts['client_cpu'], 1):.0%} of the time, so the server "

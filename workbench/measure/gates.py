@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._helpers.display import number
 from ..errors import positive
-from . import explain
-from .comparison import Comparison, compare
+from . import explain, stats
+from .benchmark import LONGEST
+from .comparison import Comparison, compare, needs_every_row
 from .measurements import percent_of
 from .run import Run
 from .sweeps import Sweep
+
+# Two runs of one model differ by a few percent, so a gate that had to rule out the tolerance itself would be flaky.
+_LEEWAY = 0.15  # a run passes only if it rules out being worse by the tolerance plus this
+_BASELINE_PRECISION = 0.1  # a new baseline should leave room for the later run's own uncertainty
 
 
 class Check(NamedTuple):
@@ -42,23 +48,52 @@ class Gates:
         percent_of(self.metric)
         positive(p99_ms=self.p99_ms, tolerance=self.tolerance or None)
 
+    def can_judge(self, run: Run) -> bool:
+        """Whether a run so far is long enough for every gate to tell, or has failed already."""
+        if run.errors or run.version_changed:
+            return True
+        if self.p99_ms is not None and stats.p99_within(run.latencies, self.p99_ms) is None:
+            return False
+        if self.baseline is None:
+            return True
+        comparison = compare(self.baseline, run, metric=self.metric, tolerance=self.tolerance)
+        if run.too_few_rows and needs_every_row(self.metric):
+            return False
+        if comparison.doubt or comparison.verdict == "slower":
+            return True
+        looks_worse = _slowdown(comparison, comparison.ratio) > self.tolerance
+        if looks_worse and run.duration < LONGEST:
+            return False
+        return not _regression(comparison, run)
+
+    def can_be_baseline(self, run: Run) -> bool:
+        """Whether a run so far is also precise enough for later runs to be held to it."""
+        if run.errors or run.cached or run.version_changed:
+            return True
+        with_itself = [compare(run, run, metric=metric) for metric in {self.metric, "throughput"}]
+        return self.can_judge(run) and all(_worst_slowdown(each) <= _BASELINE_PRECISION for each in with_itself)
+
     def judge(self, measured: Run | Sweep) -> Verdict:
         runs = measured.runs if isinstance(measured, Sweep) else [measured]
         incomplete = [f"{run.title}: {', '.join(run.flags)}." for run in runs if _incomplete(run)]
         if measured.interrupted and not runs[-1].interrupted:
             incomplete.append("the sweep was interrupted.")
-        checks = _checks("Every request is sent and succeeds", incomplete)
+        checks = _checks("Every request is sent, and one version of the model answers it", incomplete)
+        if any(run.rate for run in runs) and (isinstance(measured, Run) or self.p99_ms is not None):
+            overloaded = [f"{run.title}: overloaded. Lower --rate." for run in runs if run.overloaded]
+            checks += _checks("The model keeps up with the rate", overloaded)
         if self.p99_ms is not None:
-            failures = (_too_slow(run, self.p99_ms) for run in runs)
+            failures = [_too_slow(run, self.p99_ms) for run in runs]
             checks += _checks(f"The p99 is at most {self.p99_ms:g} ms", failures)
         comparison = None
         if self.baseline is not None:
-            comparison = compare(self.baseline, measured, metric=self.metric, tolerance=self.tolerance)
+            comparison = compare(self.baseline, runs[0], metric=self.metric, tolerance=self.tolerance)
             date = self.baseline.environment.get("time", "an unknown date")
             limit = (
-                f"The {self.metric} is not clearly over {100 * self.tolerance:g}% worse than the baseline's ({date})"
+                f"The {self.metric} is not clearly over {100 * self.tolerance:g}% worse than the baseline's ({date}), "
+                f"and clearly under {100 * (self.tolerance + _LEEWAY):g}% worse"
             )
-            checks.append(Check(limit, _regression(comparison)))
+            checks.append(Check(limit, _regression(comparison, runs[0])))
         return Verdict(checks, comparison)
 
 
@@ -68,7 +103,7 @@ def _checks(limit: str, failures: Iterable[str]) -> list[Check]:
 
 
 def _incomplete(run: Run) -> bool:
-    return bool(run.errors or run.interrupted or run.unsent or run.lost_workers)
+    return bool(run.errors or run.interrupted or run.unsent or run.lost_workers or run.version_changed)
 
 
 def _too_slow(run: Run, limit_ms: float) -> str:
@@ -78,12 +113,38 @@ def _too_slow(run: Run, limit_ms: float) -> str:
         return f"{run.title}: the p99 of {number(run.percentile(99))} ms is above the limit of {limit_ms:g} ms."
     if run.cached:
         return f"{run.title}: the p99 cannot be judged. {' '.join(explain.cache(run))}"
+    if not stats.p99_within(run.latencies, limit_ms):
+        return (
+            f"{run.title}: {len(run):,} requests are too few to show that the p99 is within {limit_ms:g} ms. "
+            f"It takes {stats.FAIR_SAMPLE} if none is over the limit, and at most 1,000: pass --requests 1000."
+        )
     return ""
 
 
-def _regression(comparison: Comparison) -> str:
-    if comparison.doubt or not comparison.interval[0] > 0:
-        return f"no comparison with the baseline is possible. {comparison.doubt or 'There are too few requests.'}"
+def _slowdown(comparison: Comparison, ratio: float) -> float:
+    """By what share a candidate with this ratio is slower; infinite where that is unknown."""
+    if not 0 < ratio < math.inf:
+        return math.inf
+    return (1 / ratio if comparison.metric == "throughput" else ratio) - 1
+
+
+def _worst_slowdown(comparison: Comparison) -> float:
+    low, high = comparison.interval
+    return _slowdown(comparison, low if comparison.metric == "throughput" else high)
+
+
+def _regression(comparison: Comparison, run: Run) -> str:
+    metric = comparison.metric
+    if comparison.doubt:
+        return f"no comparison with the baseline is possible. {comparison.doubt}"
     if comparison.verdict == "slower":
-        return f"{comparison.metric} is worse than the baseline's by {abs(comparison.ratio - 1):.0%}."
+        return f"{metric} is worse than the baseline's by {abs(comparison.ratio - 1):.0%}."
+    advice = "Raise --duration or --requests, for the baseline too if it is short."
+    if run.too_few_rows and needs_every_row(metric):
+        return f"the {metric} of {run.settings['data']} may leave out slow rows. {advice}"
+    worst = _worst_slowdown(comparison)
+    if worst == math.inf:
+        return f"there are too few requests to compare the {metric} with the baseline's. {advice}"
+    if worst > comparison.tolerance + _LEEWAY:
+        return f"the runs vary too much to tell: by its {metric}, this one may be {worst:.0%} slower. {advice}"
     return ""

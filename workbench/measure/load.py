@@ -15,11 +15,13 @@ import numpy as np
 from ..client.model import Model, caller_of
 from ..errors import ConnectionLost, InputError, WorkbenchError
 from ..wire.seam import Dispatcher, Event
+from . import stats
 from .workload import Workload
 
 Columns = dict[str, np.ndarray]
 _TICK = 0.1
 _FIRST_ROUND = 8  # requests
+_RESEND_SECONDS = 1.0
 _MOST_CONNECTIONS, _MOST_THREADS = 2**16, 2**12
 
 
@@ -73,7 +75,11 @@ class Records:
         self.messages: dict[str, str] = {}
         self.elapsed = self.cpu = 0.0
         self.unsent = 0
+        self.first_request = 0  # its number in the workload
         self.rows = np.empty(0, np.int64)  # the different rows that were sent, by their numbers in the sample
+        self.versions: set[str] = set()  # of the model, as the replies named them
+        self.resent = 0  # how many requests `resend_stalled` sent after the run
+        self.slowest_resent_ms = 0.0
         self.capped, self.interrupted = False, interrupted
 
     @property
@@ -124,6 +130,8 @@ def drive(
     horizon, left = load.duration or math.inf, load.requests or math.inf
     requests, start, room = workload.requests, dispatcher.start, load.concurrency
     events: list[Event] = []
+    records.first_request = workload.place
+    workload.versions = records.versions
     cpu, origin, tick = time.process_time(), clock(), _TICK
     try:
         while True:
@@ -143,7 +151,8 @@ def drive(
                     break
             _record(records, workload, events, origin)  # after sending, so that the server never waits for this
             if now >= tick:
-                records.elapsed, tick = now, now + _TICK
+                records.elapsed = now
+                tick = now + _TICK
                 if enough and enough(records):
                     horizon = min(horizon, now)
                 if left and schedule and due < now - _TICK:
@@ -157,8 +166,27 @@ def drive(
     except KeyboardInterrupt:
         records.interrupted = True
     records.elapsed, records.cpu = clock() - origin, time.process_time() - cpu
-    records.rows = workload.note_sent(len(records.error) + dispatcher.pending)
+    sent = len(records.error) + dispatcher.pending
+    records.rows = workload.rows_in(records.first_request, sent)
+    workload.skip(sent)
     return records
+
+
+def resend_stalled(workload: Workload, dispatcher: Dispatcher[object], records: Records, concurrency: int) -> None:
+    """Send again, one at a time, the requests that seemed to meet a stall. If one is as slow again, it was none."""
+    if workload.made_up or records.interrupted:
+        return
+    columns = records.columns()
+    ended = columns["start_s"] + columns["latency_ms"] / 1e3
+    stall = stats.longest_stall(ended - columns["from_send_ms"] / 1e3, ended)
+    if not stall.seconds:
+        return
+    sent_before = int(np.count_nonzero(columns["start_s"] < columns["start_s"][stall.request]))
+    workload.rewind(records.first_request + sent_before)
+    again = drive(workload, dispatcher, Load(1, duration=_RESEND_SECONDS, requests=min(concurrency, workload.period)))
+    records.resent = len(again.error)
+    records.slowest_resent_ms = max(again.latency, default=0.0)
+    records.interrupted = again.interrupted
 
 
 def _record(records: Records, workload: Workload, events: list[Event], origin: float) -> None:
@@ -181,11 +209,21 @@ def _record(records: Records, workload: Workload, events: list[Event], origin: f
 def warm_up(workload: Workload, dispatcher: Dispatcher[object], load: Load, seconds: float) -> Records:
     """Open the connections and wake the model, for about `seconds`.
 
-    Every request in flight has to be waited for. So a small first round shows the model's pace, and the rest keeps
-    no more in flight than the model answers in that time.
+    It sends rows from far ahead and then goes back, so that every run measures the same rows in the same order.
     """
     if not seconds:
         return Records()
+    if workload.cached:  # a row that came again would be answered by the cache
+        return _wake(workload, dispatcher, load, seconds)
+    place = workload.place
+    workload.rewind(place + workload.period // 2)
+    records = _wake(workload, dispatcher, load, seconds)
+    workload.rewind(place)
+    return records
+
+
+def _wake(workload: Workload, dispatcher: Dispatcher[object], load: Load, seconds: float) -> Records:
+    """A small first round shows the model's pace. The rest keeps no more in flight than it answers in `seconds`."""
     most = min(load.concurrency, 4) if load.rate else load.concurrency
     few = min(most, _FIRST_ROUND)
     first = drive(workload, dispatcher, Load(few, requests=few))

@@ -37,6 +37,7 @@ class Measurements:
         self.interrupted: bool = facts.get("interrupted", False)
         self.unsent: int = facts.get("unsent", 0)
         self.lost_workers: int = facts.get("lost_workers", 0)
+        self.versions: list[str] = facts.get("versions", [])  # of the model, as the replies named them
         self.concurrency, self.rate, self.batch_size = (self.settings[k] for k in ("concurrency", "rate", "batch_size"))
         self.streams = "replies" in columns  # whether the model is decoupled
         self._ok = columns["error"] == 0
@@ -100,9 +101,23 @@ class Measurements:
 
     @cached_property
     def stall_ms(self) -> float:
-        """How long the server stalled, or 0."""
+        """How long the server stalled, or 0. A row that is slow whenever it is sent is no stall, nor is a reload."""
         ended = self._ended()
-        return 1e3 * stats.longest_stall(ended - self.columns["from_send_ms"] / 1e3, ended)
+        stall_ms = 1e3 * stats.longest_stall(ended - self.columns["from_send_ms"] / 1e3, ended).seconds
+        if self.version_changed or self.facts.get("slowest_resent_ms", 0) > stall_ms / 2:
+            return 0.0
+        return stall_ms
+
+    @property
+    def version_changed(self) -> bool:
+        """Whether several versions of the model answered."""
+        return len(self.versions) > 1
+
+    @property
+    def too_few_rows(self) -> bool:
+        """Whether the run sent so little of the data that it may have missed rare slow rows."""
+        sent = self.facts.get("input", {})
+        return bool(sent.get("rows_sent", 0) < sent.get("fair_rows", 0))
 
     @cached_property
     def overloaded(self) -> bool:
@@ -157,6 +172,7 @@ class Measurements:
         raised = {
             "errors": self.errors,
             "cache": self.cached,
+            "version changed": self.version_changed,
             "overloaded": self.overloaded,
             "stalled": self.stall_ms,
             "unsteady": not self.steady and not self.stall_ms and not self.overloaded,

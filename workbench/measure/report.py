@@ -27,11 +27,17 @@ header.failed {border-color: #d55e00}
 def page(measured: Run | Sweep, verdict: Verdict) -> str:
     """The verdict and its limits, then what was measured and when, then the figures."""
     runs = measured.runs if isinstance(measured, Sweep) else [measured]
-    title = html.escape(f"{'FAILED' if verdict.failures else 'Passed'}: {runs[0].settings['model']}")
+    if verdict.failures:
+        outcome = "FAILED"
+    elif any(run.overloaded for run in runs):  # a sweep with no limit may go past what the model holds
+        outcome = "Overloaded at some levels"
+    else:
+        outcome = "Passed"
+    title = html.escape(f"{outcome}: {runs[0].settings['model']}")
     checks = [("FAILED" if check.failure else "passed", check.limit, check.failure) for check in verdict.checks]
     blocks = [
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>{title}</title><style>{_STYLE}</style>',
-        f'<header class="{"failed" if verdict.failures else "passed"}"><h1>{title}</h1>',
+        f'<header class="{"passed" if outcome == "Passed" else "failed"}"><h1>{title}</h1>',
         display.html("Limits", Table(["result", "limit", ""], checks)),
         "</header>",
         display.html("What was measured", _subject(runs)),

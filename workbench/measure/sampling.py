@@ -117,7 +117,7 @@ def _survey(data: Rows, places: np.ndarray, size: int) -> tuple[list[_Shapes], f
         chunk = places[done : min(wanted, 2 * done + 1)]
         shapes.extend([()] * len(chunk))
         for batch in _batches(data, chunk, size):
-            shape = _shapes_of(data, batch)
+            shape = shapes_of(data, batch)
             for row in batch.index.tolist():
                 shapes[done + row] = shape
             for name, array in batch.arrays.items():
@@ -128,7 +128,7 @@ def _survey(data: Rows, places: np.ndarray, size: int) -> tuple[list[_Shapes], f
     return shapes, total_bytes / len(shapes)
 
 
-def _shapes_of(data: Rows, batch: Batch) -> _Shapes:
+def shapes_of(data: Rows, batch: Batch) -> _Shapes:
     """What rows must have in common to share a batch: their unpadded shapes, and the values of any shape input."""
     return (
         *(array.shape[1:] for name, array in batch.arrays.items() if name not in data.pad),

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 BLOCKS = 10
 TAIL_SAMPLES = 10  # how many samples must lie beyond a percentile for it to mean much
+FAIR_SAMPLE = 300  # so many samples include, 19 times in 20, one of any kind that makes up 1% of all
 UNKNOWN = (math.nan, math.nan)
 _SHOWN_PERCENTILES = (50, 90, 95, 99)
 
@@ -59,22 +61,56 @@ def _woodruff(values: np.ndarray, percent: float) -> tuple[float, float]:
     return float(low), float(high) if share + half < 1 or len(values) * (1 - share) >= TAIL_SAMPLES else math.inf
 
 
-def longest_stall(sent: np.ndarray, ended: np.ndarray) -> float:
-    """The seconds for which a server held requests and answered none, if that is far beyond its usual; else 0."""
+def chance_of_at_most(count: int, samples: int, share: float) -> float:
+    """The chance that at most `count` of the samples are of a kind that makes up `share` of all (the binomial CDF)."""
+    logs = (
+        math.lgamma(samples + 1)
+        - math.lgamma(found + 1)
+        - math.lgamma(samples - found + 1)
+        + found * math.log(share)
+        + (samples - found) * math.log1p(-share)
+        for found in range(count + 1)
+    )
+    return sum(map(math.exp, logs))
+
+
+def p99_within(latencies: np.ndarray, limit: float) -> bool | None:
+    """Whether the true p99 is at most `limit`, or None if there are too few samples to tell."""
+    samples = len(latencies)
+    if samples >= 100 * TAIL_SAMPLES:
+        return bool(np.percentile(latencies, 99) <= limit)
+    above = int(np.count_nonzero(latencies > limit))
+    if chance_of_at_most(above, samples, 0.01) <= 0.05:
+        return True
+    if chance_of_at_most(above - 1, samples, 0.01) >= 0.999:
+        return False
+    return None
+
+
+class Stall(NamedTuple):
+    seconds: float = 0.0
+    request: int = 0  # the place of the oldest request that it held up
+
+
+def longest_stall(sent: np.ndarray, ended: np.ndarray) -> Stall:
+    """The time for which a server held requests and answered none, if that is far beyond its usual."""
     if len(ended) < 5:
-        return 0.0
+        return Stall()
     order = np.argsort(ended)
-    ended = ended[order]
     oldest = np.minimum.accumulate(sent[order][::-1])[::-1]  # among the requests that had not yet ended
-    waits = np.sort(ended - np.maximum(oldest, np.concatenate([[0], ended[:-1]])))
-    others = waits[: -min(3, len(waits) // 5)]
+    previous_end = np.concatenate([[0], ended[order][:-1]])
+    silences = ended[order] - np.maximum(oldest, previous_end)
+    longest = float(silences.max())
+    others = np.sort(silences)[: -min(3, len(silences) // 5)]
     usual = others[np.searchsorted(np.cumsum(others), others.sum() * 0.9)] if others.sum() > 0 else 0
-    held = ended - sent[order]
-    longest = float(waits[-1])
+    held = ended - sent
     # A slow model is silent for as long as its quickest answer takes. One that answers whole batches at once is
     # silent for nearly all of a short run, and then a silence stands out only against the usual latency.
     stands_out = others.sum() > longest or longest > 2 * np.median(held)
     if longest > max(0.15, 4 * usual, 2 * held.min()) and stands_out:
-        return longest
+        waiting = order[silences.argmax() :]
+        return Stall(longest, int(waiting[sent[waiting].argmin()]))
     # One instance can stall while the others answer.
-    return float(held.max()) if held.max() > 0.25 + 5 * np.quantile(held, 0.9) else 0.0
+    if held.max() > 0.25 + 5 * np.quantile(held, 0.9):
+        return Stall(float(held.max()), int(held.argmax()))
+    return Stall()

@@ -16,6 +16,7 @@ from .._helpers.display import Shown, Table, number
 from .._helpers.files import StrPath
 from ..client.model import Model, caller_of
 from ..errors import InputError, WorkbenchError, check_options, positive
+from . import storage
 from .benchmark import BENCH_OPTIONS, bench
 from .load import check_concurrency
 from .run import Run
@@ -26,7 +27,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _LEVELS = {"concurrency": "Concurrency", "rate": "Request Rate", "batch_size": "Batch Size"}
-_SPOILT = {"errors", "cache", "overloaded", "stalled", "interrupted", "lost workers"}
+_SPOILT = {"errors", "cache", "overloaded", "stalled", "interrupted", "lost workers", "version changed"}
 _STAGES = {
     "Queue": "queue_ms",
     "Compute Input": "input_ms",
@@ -86,26 +87,28 @@ class Sweep(Shown):
         """Latency against throughput with its knee, and where the time goes; given one `ax`, the curve alone."""
         from .. import plot
 
-        served = all(run.server and not run.streams for run in self.runs)
-        axes = plot.panels(1 + served, self._title()) if ax is None else np.ravel(ax)
-        levels = [f"{getattr(run, self.over):g}" for run in self.runs]
+        runs = sorted(self.runs, key=self._level)
+        served = all(run.server and not run.streams for run in runs)
+        axes = plot.panels(2 if served else 1, self._title()) if ax is None else np.ravel(ax)
+        levels = [f"{self._level(run):g}" for run in runs]
         knee = self.knee
         plot.curve(
-            [run.throughput for run in self.runs],
-            {name: [run.value(name) for run in self.runs] for name in ("p50", "p99")},
+            [run.throughput for run in runs],
+            {"p50": [run.percentile(50) for run in runs], "p99": [run.percentile(99) for run in runs]},
             levels,
-            knee=next((index for index, run in enumerate(self.runs) if run is knee), None),
-            flagged=[bool(_SPOILT.intersection(run.flags)) for run in self.runs],
+            knee=None if knee is None else runs.index(knee),
+            flagged=[bool(_SPOILT.intersection(run.flags)) for run in runs],
             ax=axes[0],
         )
         if served and len(axes) > 1:
             names = ("network and client", "queue", "input", "compute", "output")
-            times = np.transpose([list(self._times(run).values()) for run in self.runs])
+            times = np.transpose([list(self._times(run).values()) for run in runs])
             plot.breakdown(levels, dict(zip(names, times, strict=True)), self.over.replace("_", " "), ax=axes[1])
         return axes[0]
 
     def to_csv(self, path: StrPath, overwrite: bool = False) -> Path:
         """Write perf_analyzer's columns, in microseconds. Requests are encoded ahead, so the client's two are 0."""
+        storage.check_name(path, ".csv")
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
         percents = (50, 90, 95, 99)
@@ -149,6 +152,11 @@ class Sweep(Shown):
             sentences.append(f"The knee is at {self.over} {self._level(knee):g}: {number(knee.throughput)} rows/s.")
             if knee is max(self._sound(), key=self._level):
                 sentences.append("No higher level ran cleanly, so the model may do more.")
+            if not best.steady:
+                sentences.append("The best level was unsteady, so the knee may lie elsewhere. Raise duration=.")
+        versions = sorted({version for run in self.runs for version in run.versions})
+        if len(versions) > 1:
+            sentences.append(f"The model changed during the sweep: versions {' and '.join(versions)} answered.")
         if any(run.cached for run in self.runs):
             sentences.append("Levels that the response cache took part in do not count.")
         return " ".join(sentences)

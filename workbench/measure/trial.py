@@ -179,8 +179,8 @@ class LiveModel:
         if caller_of(model).signature.stateful:
             raise InputError("it is stateful, and tuning measures single requests, not whole sequences.")
         self._manager.require_known_fields(model.name)
-        self._versions = tuple(sorted(int(version) for version in model.metadata()["versions"]))
-        self._version = self._versions[-1] if model.version is None else int(model.version)
+        self.versions = tuple(sorted(int(version) for version in model.metadata()["versions"]))
+        self._version = self.versions[-1] if model.version is None else int(model.version)
 
     def smallest_batch(self) -> int:
         """The least `max_batch_size` that the live ensembles around the model allow."""
@@ -228,9 +228,9 @@ class LiveModel:
         manager = self._manager
         manager.require_one_server(self._model.name)
         if manager.server:
-            for version in self._versions:
+            for version in self.versions:
                 _require_unchanged(manager.server, self.config, version)
-        return InPlace(manager, self._model, self.config, self._versions)
+        return InPlace(manager, self._model, self.config, self.versions)
 
 
 def _loaded_at(server: LocalServer, name: str) -> float | None:

@@ -4,41 +4,108 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
-from .._helpers.display import Shown, Table, number
+from .._helpers import files
+from .._helpers.display import Part, Shown, Table, number
+from .._helpers.files import StrPath
 from ..config.model_config import Config
+from ..errors import ConfigError, names_misspelt_options
+from ..tensors.description import Description
 from .comparison import Comparison
 from .run import Run
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.axes import Axes
 
 
 class Setting(NamedTuple):
     max_batch_size: int
     queue_delay_ms: float | None  # None: no dynamic batching
-    instances: int
+    instances: int  # in each group
+
+    @classmethod
+    def of(cls, config: Config) -> Setting:
+        description = Description(config.to_dict())
+        delay = description.queue_delay_ms if description.dynamic_batching else None
+        instances = max((group.size for group in description.instance_groups), default=1)
+        return cls(config.max_batch_size, delay, instances)
+
+    @property
+    def joins(self) -> bool:
+        """Whether the server may put several requests into one batch."""
+        return self.queue_delay_ms is not None and self.max_batch_size > 1
+
+    def batches_like(self, other: Setting) -> bool:
+        """Whether the two differ in their instances at most."""
+        return (self.max_batch_size, self.queue_delay_ms) == (other.max_batch_size, other.queue_delay_ms)
+
+    @property
+    def rows_at_once(self) -> int:
+        return max(self.max_batch_size, 1) * self.instances
 
 
 class Trial(NamedTuple):
     stage: str
     setting: Setting
-    run: Run | None
-    within: bool
+    run: Run | None  # None if the setting was left out
+    within: bool = False  # whether this run's p99 kept the limit
+    proven: bool = False  # and whether it had enough requests to show that the true p99 does
     note: str = ""
+
+    @property
+    def concurrency(self) -> int:
+        return 1 if self.run is None else self.run.concurrency
 
     @property
     def score(self) -> float:
         """The throughput if the limit is met; else below zero, and the higher the nearer it came."""
         if self.run is None or self.run.errors:
             return -math.inf
+        if not self.within:
+            return -self.run.percentile(99)
         # A delay slows down a lone client, so it has to win by more than noise.
-        return (
-            self.run.throughput * (0.97 if self.setting.queue_delay_ms else 1)
-            if self.within
-            else -self.run.percentile(99)
-        )
+        return self.run.throughput * (0.97 if self.setting.queue_delay_ms else 1)
+
+
+class TunedConfig(Config):
+    """A config that tuning made from a live one. Writing it does not choose which versions serve."""
+
+    def __init__(self, config: Config, live_versions: tuple[int, ...]) -> None:
+        super().__init__(config.proto, config.labels)
+        object.__setattr__(self, "_live_versions", live_versions)  # a Config takes no other attributes
+
+    @names_misspelt_options
+    def write(self, path: StrPath, overwrite: bool = False) -> Path:
+        """Write the pbtxt, with the version policy of the file that it replaces.
+
+        Args:
+            path: A model folder, or a file.
+            overwrite: Whether to replace a file with other content. Default False.
+        """
+        config = Config(self.proto, self.labels)
+        target = files.local_path(path)
+        try:
+            existing = Config.read(target)
+        except (ConfigError, OSError, ValueError):  # there is nothing to keep
+            return config.write(path, overwrite)
+        folder = target if target.is_dir() else target.parent
+        if Setting.of(self).joins and not Setting.of(existing).joins and self._serves_newer(existing, folder):
+            raise ConfigError(
+                f"model {self.name!r}: {folder} serves a version that was not tuned, and does not join its requests, "
+                f"as this config would. Serve it with client.load({self.name!r}), and tune that."
+            )
+        config.proto.ClearField("version_policy")
+        if existing.proto.HasField("version_policy"):
+            config.proto.version_policy.CopyFrom(existing.version_policy)
+        return config.write(path, overwrite)
+
+    def _serves_newer(self, existing: Config, folder: Path) -> bool:
+        on_disk = [int(entry.name) for entry in folder.iterdir() if entry.name.isdecimal()]
+        served = existing.version_policy.specific.versions or on_disk
+        return max(served, default=0) > max(self._live_versions)
 
 
 @dataclass(repr=False)
@@ -52,58 +119,73 @@ class Tuning(Shown):
     comparison: Comparison | None = None  # of the search's favourite with the starting config
     improved: bool = False
     interrupted: bool = False
+    left_out: str = ""  # why batching was not tuned
 
     @property
     def met(self) -> bool:
-        """Whether `best` was seen to keep the latency limit."""
-        return self.winner is not None and self.winner.within
+        """Whether `best` was shown to keep the latency limit, by enough requests to know its p99."""
+        return self.winner is not None and self.winner.proven
 
     @property
     def table(self) -> pd.DataFrame:
         """One row for each config tried, at the concurrency that suited it best."""
         import pandas as pd
 
-        def row(trial: Trial) -> dict[str, Any]:
-            figures = trial.run.summary() if trial.run else {}
-            shown = {
-                key: figures.get(key, math.nan) for key in ("concurrency", "throughput", "p50_ms", "p99_ms", "errors")
-            }
-            return {
-                "stage": trial.stage,
-                **trial.setting._asdict(),
-                **shown,
-                "within_limit": trial.within,
-                "note": trial.note,
-            }
+        rows = []
+        for trial in self.trials:
+            figures = {} if trial.run is None else trial.run.summary()
+            row = {"stage": trial.stage, **trial.setting._asdict()}
+            for name in ("concurrency", "throughput", "p50_ms", "p99_ms", "errors"):
+                row[name] = figures.get(name, math.nan)
+            rows.append(row | {"within_limit": trial.within, "note": trial.note})
+        return pd.DataFrame(rows)
 
-        return pd.DataFrame(map(row, self.trials))
+    @names_misspelt_options
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Each trial's p99 against its throughput, with the limit.
 
-    def plot(self, ax: Any = None) -> Any:
+        Args:
+            ax: The axes to draw on. By default, those of a new figure.
+        """
         from .. import plot
 
-        ran = [(trial, trial.run) for trial in self.trials if trial.run and len(trial.run.latencies)]
-        marks = {"start": next((i for i, (t, _) in enumerate(ran) if t.stage == "start"), None)}
-        marks["best"] = next((i for i, (t, _) in enumerate(ran) if t is self.winner), None)
-        return plot.trials(
-            [run.throughput for _, run in ran], [run.percentile(99) for _, run in ran], self.p99_ms, marks, ax=ax
-        )
+        throughputs: list[float] = []
+        latencies: list[float] = []
+        marks: dict[str, int | None] = {"start": None, "best": None}
+        for trial in self.trials:
+            if trial.run is None or not len(trial.run.latencies):
+                continue
+            if trial.stage == "start":
+                marks["start"] = len(throughputs)
+            if trial is self.winner:
+                marks["best"] = len(throughputs)
+            throughputs.append(trial.run.throughput)
+            latencies.append(trial.run.percentile(99))
+        return plot.trials(throughputs, latencies, self.p99_ms, marks, ax=ax)
 
-    def _view(self) -> tuple[Any, ...]:
-        if self.interrupted or not self.winner or not self.winner.run:
-            return (
-                "Tuning was interrupted",
-                f"best is the starting config; table has the {len(self.trials)} trial(s) so far.",
-            )
-        run, setting = self.winner.run, self.winner.setting
-        verdict = "No other config was confirmed to beat the starting one, so best is that."
+    def _view(self) -> tuple[Part, ...]:
+        if self.interrupted or self.winner is None or self.winner.run is None:
+            so_far = f"best is the starting config; table has the {len(self.trials)} trial(s) so far."
+            return "Tuning was interrupted", so_far
+        run = self.winner.run
+        sentences = [
+            f"{number(run.throughput)} rows/s at {run.concurrency} in flight; p99 {number(run.value('p99'))} ms."
+        ]
+        if self.met:
+            title = "Best within"
+        elif self.winner.within:
+            title = "Not shown to keep"
+            sentences.append(f"The run kept the limit, but {self.winner.note}. Raise budget=.")
+        else:
+            title = "Nothing keeps"
+            sentences.append("No config met the limit.")
         if self.improved and self.comparison:
-            verdict = f"In fresh runs it gave {self.comparison.ratio:.2f} times the starting config's throughput."
-        if not self.met:
-            verdict = f"No config met the limit. {verdict}"
-        title = f"Best within a p99 of {self.p99_ms:g} ms" if self.met else f"Nothing keeps a p99 of {self.p99_ms:g} ms"
-        figures = f"{number(run.throughput)} rows/s at {run.concurrency} in flight; p99 {number(run.value('p99'))} ms."
-        return (
-            title,
-            Table(Setting._fields, [["-" if value is None else value for value in setting]]),
-            f"{figures} {verdict}",
-        )
+            sentences.append(
+                f"In fresh runs it gave {self.comparison.ratio:.2f} times the starting config's throughput."
+            )
+        else:
+            sentences.append("No other config was confirmed to beat the starting one, so best is that.")
+        if self.left_out:
+            sentences.append(f"Batching was left as it is, because {self.left_out.rstrip('.')}.")
+        setting = ["-" if value is None else value for value in self.winner.setting]
+        return f"{title} a p99 of {self.p99_ms:g} ms", Table(Setting._fields, [setting]), " ".join(sentences)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..client.rows import Rows
 from ..client.sequence import sequence_id
 from ..errors import InputError, check_options, positive
 from ..wire.seam import Dispatcher
-from . import counters
+from . import counters, stats
 from .made_up import MadeUp, check_shapes
 from .sampling import Request, Sample, check_request
 
@@ -86,6 +87,7 @@ class Workload:
         rows = Rows(signature, positional(model, data), pad)
         self.size = int(rows.batch_size(batch_size))
         self._total = rows.count
+        self.versions: set[str] = set()  # of the model, as the replies name them
         self._sample = Sample(rows, self.size)
         # Two workloads of one source and batch size have the same fingerprint if they draw on the same values.
         self.fingerprint = self._made_up.stated_values if self._made_up else self._sample.fingerprint()
@@ -118,6 +120,28 @@ class Workload:
         return len(self._sample.requests)
 
     @property
+    def made_up(self) -> bool:
+        """Whether the input is made up, and not the user's."""
+        return self._made_up is not None
+
+    @property
+    def rows(self) -> Rows:
+        """The rows that the requests are made of."""
+        return self._sample.rows
+
+    @property
+    def fair_rows(self) -> int:
+        """How many different rows a run must send to meet the rare slow ones. Made-up rows are all alike."""
+        return 0 if self._made_up else min(self.rows.count, stats.FAIR_SAMPLE)
+
+    @property
+    def full_pass(self) -> int:
+        """How many requests it takes to send every row. Made-up rows are all alike."""
+        if self._made_up:
+            return 1
+        return self.period if self.shapes > 1 else math.ceil(self.rows.count / self.size)
+
+    @property
     def data(self) -> dict[str, Any] | None:
         """The sampled rows, for a worker to make its requests from; None for made-up input."""
         return None if self._made_up else self._sample.rows.part(slice(None))
@@ -138,20 +162,23 @@ class Workload:
 
     def rewind(self, place: int) -> None:
         """Go on from request number `place`."""
-        self._place = place % self.period
+        self.place = place % self.period
         self.requests: Iterator[object]
         if self._prepared:
-            self.requests = itertools.islice(itertools.cycle(self._prepared), self._place, None)
+            self.requests = itertools.islice(itertools.cycle(self._prepared), self.place, None)
         elif self._made_up and not self.repeats:
             self.requests = map(self._prepare, self._new_requests(self._made_up))
         else:
-            requests = itertools.islice(itertools.cycle(self._sample.requests), self._place, None)
+            requests = itertools.islice(itertools.cycle(self._sample.requests), self.place, None)
             self.requests = map(self._prepare, requests)
 
-    def note_sent(self, count: int) -> np.ndarray:
-        """Note that `count` more requests were taken, and return the numbers of the different rows in them."""
-        first, self._place = self._place, (self._place + count) % self.period
-        sent = np.zeros(self._sample.rows.count, bool)
+    def skip(self, count: int) -> None:
+        """Note that `count` more requests were taken."""
+        self.place = (self.place + count) % self.period
+
+    def rows_in(self, first: int, count: int) -> np.ndarray:
+        """The numbers of the different rows in `count` requests, from request number `first` on."""
+        sent = np.zeros(self.rows.count, bool)
         for place in range(first, first + min(count, self.period)):
             sent[self._sample.requests[place % self.period].rows] = True
         return np.flatnonzero(sent)
@@ -174,4 +201,6 @@ class Workload:
 
     def check(self, raw: object) -> bool:
         """Raise if a reply is not a sound answer, which must not count as throughput. Says if it has any output."""
-        return bool(self.caller.decode(raw, self.call, self._rows_in_reply).outputs)
+        reply = self.caller.decode(raw, self.call, self._rows_in_reply)
+        self.versions.add(reply.version)
+        return bool(reply.outputs)
