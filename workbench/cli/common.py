@@ -3,8 +3,9 @@
 import json
 import math
 import os
-from typing import Annotated, Any
+from typing import Annotated
 
+import numpy as np
 import typer
 
 from .._helpers import files
@@ -14,9 +15,9 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")]
 
 
-def plain(value: Any) -> Any:
+def plain(value: object) -> object:
     """Strict JSON's values: no NaN, bytes or arrays. Bytes that are not UTF-8 keep their value as surrogate escapes."""
-    if hasattr(value, "tolist"):
+    if isinstance(value, np.ndarray | np.generic):
         simple = value.dtype.kind in "biu" or (value.dtype.kind == "f" and math.isfinite(value.sum(dtype=float)))
         return value.tolist() if simple else plain(value.tolist())
     if isinstance(value, dict):
@@ -25,12 +26,12 @@ def plain(value: Any) -> Any:
         return [plain(item) for item in value]
     if isinstance(value, bytes):
         return value.decode(errors="surrogateescape")
-    return (
-        (None if math.isnan(value) else str(value)) if isinstance(value, float) and not math.isfinite(value) else value
-    )
+    if isinstance(value, float) and not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    return value
 
 
-def show(as_json: bool, data: Any, text: Any) -> None:
+def show(as_json: bool, data: object, text: object) -> None:
     print(json.dumps(plain(data), default=str) if as_json else text, flush=True)
 
 
@@ -41,7 +42,7 @@ def check_destination(path: str, overwrite: bool) -> None:
     files.refuse_existing(path, overwrite)
 
 
-def numbers(text: str, option: str) -> list[Any]:
+def numbers(text: str, option: str) -> list[float]:
     try:
         return [int(part) if part.strip().lstrip("-").isdigit() else float(part) for part in text.split(",")]
     except ValueError:

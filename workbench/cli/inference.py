@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sized
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -31,8 +31,9 @@ Shapes = Annotated[
 ]
 
 
-def _connect(url: str | None, timeout: float, **options: Any) -> Any:
-    if not (url := url or os.environ.get("WORKBENCH_URL")):
+def _connect(url: str | None, timeout: float, **options: Any) -> "wb.Client":
+    url = url or os.environ.get("WORKBENCH_URL")
+    if not url:
         raise wb.InputError("name a server with --url or WORKBENCH_URL. `workbench serve` starts one.")
     return wb.connect(url, timeout=timeout, **wb.examples.credentials(url), **options)
 
@@ -40,7 +41,7 @@ def _connect(url: str | None, timeout: float, **options: Any) -> Any:
 @contextlib.contextmanager
 def _model(
     name: str, url: str | None, version: int | None, timeout: float, config: Path | None, workers: int | None
-) -> Iterator[Any]:
+) -> Iterator["wb.Model"]:
     options: dict[str, Any] = {"config": wb.Config.read(config)} if config else {}
     path = Path(name)
     if "://" not in name and not url and (path.is_file() or len(path.parts) > 1):
@@ -51,7 +52,7 @@ def _model(
             yield client.model(None if "://" in name or client.url.startswith("mindspore") else name, version)
 
 
-def _read(inputs: list[str], model: Any, **options: Any) -> Any:
+def _read(inputs: list[str], model: "wb.Model", **options: Any) -> Mapping[str, Sized]:
     named = all("=" in entry and not Path(entry).exists() for entry in inputs)
     data = wb.read_inputs(dict(entry.split("=", 1) for entry in inputs) if named else inputs, model, **options)
     if data.note:
@@ -201,10 +202,10 @@ def _check_destinations(save: str | None, report: str | None, baseline: Path | N
 
 
 def _show_verdict(measured: "wb.Run | wb.Sweep", verdict: "Verdict", as_json: bool) -> None:
-    def summary(run: "wb.Run") -> dict[str, Any]:
+    def summary(run: "wb.Run") -> dict[str, object]:
         return run.summary() | {"explanation": run.explain()}
 
-    data: dict[str, Any] = (
+    data: dict[str, object] = (
         {"runs": list(map(summary, measured.runs))} if isinstance(measured, wb.Sweep) else summary(measured)
     )
     lines = [repr(measured)]

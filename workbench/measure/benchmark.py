@@ -31,7 +31,7 @@ _SHARED = 5.0  # the default with an executor
 
 def bench(
     model: Model,
-    data: Any = None,
+    data: object = None,
     *,
     concurrency: int | None = None,
     rate: float | None = None,
@@ -43,7 +43,7 @@ def bench(
     warmup: float = 0.3,
     max_in_flight: int | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
-    executor: Any = None,
+    executor: object = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Run:
@@ -147,7 +147,7 @@ def make_run(
     workload: Workload,
     load: Load,
     shares: Sequence[Records | WorkbenchError],
-    server: dict[str, Any],
+    server: Mapping[str, object],
     server_missing: str = "",
 ) -> Run:
     """One run from the records of one or more workers. An error stands for a worker that failed or was lost.

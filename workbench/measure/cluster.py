@@ -20,16 +20,18 @@ _LATE = 0.25  # seconds; a share that starts later, as one that Dask runs again 
 
 
 def _portion(total: int, count: int, index: int) -> int:
-    return total // count + (index < total % count)
+    return total // count + (1 if index < total % count else 0)
 
 
 def spread(
-    executor: Any, model: Model, recipe: dict[str, Any], load: Load, warmup: float, progress: bool | None
+    executor: object, model: Model, recipe: dict[str, Any], load: Load, warmup: float, progress: bool | None
 ) -> tuple[list[Records | WorkbenchError], Figures]:
     """Each worker's records or why it has none, and the server's figures. Clocks must agree, as NTP's do."""
-    caller, tasks = caller_of(model), Tasks(executor, _share)
+    caller = caller_of(model)
+    tasks = Tasks(executor, _share)
     workers = tasks.workers[: min(load.concurrency, load.requests or load.concurrency)]
-    count, packed = len(workers), pickle.dumps((model, recipe))
+    count = len(workers)
+    packed = pickle.dumps((model, recipe))
     loads = [
         dataclasses.replace(
             load,
@@ -42,10 +44,11 @@ def spread(
         for index in range(count)
     ]
 
-    def everywhere(start: float | None, limit: float) -> tuple[list[Any], bool]:
+    def everywhere(start: float | None, limit: float) -> tuple[list[Records | float | WorkbenchError], bool]:
         """Each worker's outcome, and whether an interrupt ended the wait for them."""
         outcomes: dict[int, Records | float | WorkbenchError] = {}
-        deadline, interrupted = time.monotonic() + limit, False
+        deadline = time.monotonic() + limit
+        interrupted = False
         with contextlib.closing(tasks):
             numbers = [
                 tasks.submit(packed, share, warmup, start, worker=worker)
@@ -67,15 +70,17 @@ def spread(
     if interrupted:
         return [Records(interrupted=True)], Figures({})
     if not set_up:
-        raise rehearsal[0]
+        raise next(outcome for outcome in rehearsal if isinstance(outcome, WorkbenchError))
     meter = Meter(caller)
     limit = 3 * load.duration + 2 * timeout + 60 if load.duration else (load.requests or 1) * timeout + 60
-    shares, interrupted = everywhere(time.time() + 0.5 + 2 * max(set_up) + len(packed) * count / 5e7, limit)
+    transfer = len(packed) * count / 5e7  # seconds, at 50 MB/s
+    outcomes, interrupted = everywhere(time.time() + 0.5 + 2 * max(set_up) + transfer, limit)
+    shares = [outcome for outcome in outcomes if not isinstance(outcome, float)]
     if interrupted:
         return [share if isinstance(share, Records) else Records(interrupted=True) for share in shares], Figures({})
     kept = [share for share in shares if isinstance(share, Records)]
     if not kept:
-        raise shares[0]
+        raise next(share for share in shares if isinstance(share, WorkbenchError))
     if len(kept) < count:
         return shares, Figures({}, "they would count the requests of the lost workers")
     sent = sum(len(share.error) + share.resent for share in kept)

@@ -12,7 +12,7 @@ import numpy as np
 from ..client.rows import Batch
 from ..errors import ModelError
 from ..wire.seam import LONGEST_WAIT, Arrays
-from .sampling import shapes_of
+from .sampling import array_shapes, shapes_of
 from .search import JoiningUnsafe, LeftOut
 from .workload import Workload
 
@@ -43,7 +43,7 @@ class LoneAnswers:
 
         self._groups: dict[object, list[int]] = {}  # the rows that can share a batch
         for place, row in enumerate(self._rows):
-            self._groups.setdefault((shapes_of(workload.rows, row), _shapes(row)), []).append(place)
+            self._groups.setdefault((shapes_of(workload.rows, row), array_shapes(row)), []).append(place)
         self._random_outputs: set[str] = set()
         for row, answer in zip(self._rows[:4], self._answers, strict=False):
             with contextlib.suppress(ModelError):
@@ -143,10 +143,6 @@ def _test_rows(workload: Workload) -> Iterator[Batch]:
 
 def _equal(row: Batch, other: Batch) -> bool:
     return all(np.array_equal(array, other.arrays[name]) for name, array in row.arrays.items())
-
-
-def _shapes(row: Batch) -> tuple[tuple[int, ...], ...]:
-    return tuple(array.shape for array in row.arrays.values())
 
 
 def _row_of(outputs: Arrays, number: int) -> Arrays:

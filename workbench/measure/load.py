@@ -6,9 +6,8 @@ import itertools
 import math
 import time
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -69,8 +68,13 @@ class Records:
     """One entry for each request that has ended, in flat arrays: 17 bytes a request."""
 
     def __init__(self, interrupted: bool = False) -> None:
-        self.start, self.latency, self.service, self.error = array("d"), array("f"), array("f"), array("B")
-        self.first, self.between, self.replies = array("f"), array("f"), array("I")
+        self.start = array("d")  # seconds from the start of the run
+        self.latency = array("f")  # milliseconds from the due time
+        self.service = array("f")  # and from the send
+        self.error = array("B")
+        self.first = array("f")  # for streams: milliseconds to the first reply
+        self.between = array("f")  # and between the later ones
+        self.replies = array("I")
         self.kinds: list[str] = [""]  # `error` is an index into this
         self.messages: dict[str, str] = {}
         self.elapsed = self.cpu = 0.0
@@ -80,7 +84,8 @@ class Records:
         self.versions: set[str] = set()  # of the model, as the replies named them
         self.resent = 0  # how many requests `resend_stalled` sent after the run
         self.slowest_resent_ms = 0.0
-        self.capped, self.interrupted = False, interrupted
+        self.capped = False  # whether requests waited for room in flight
+        self.interrupted = interrupted
 
     @property
     def answered(self) -> int:
@@ -105,7 +110,7 @@ class Records:
         self.error.append(self.code(error) if error else 0)
 
     def columns(self) -> Columns:
-        named: dict[str, Any] = {
+        named: dict[str, Sequence[float]] = {
             "start_s": self.start,
             "latency_ms": self.latency,
             "from_send_ms": self.service,
@@ -124,15 +129,21 @@ def drive(
 
     An interrupt ends it at once, with the requests that were done.
     """
-    records, clock = Records(), time.perf_counter
+    records = Records()
+    clock = time.perf_counter
     schedule = pace(load.rate, load.poisson, load.phase, load.seed) if load.rate else None
     due = next(schedule) if schedule else 0.0
-    horizon, left = load.duration or math.inf, load.requests or math.inf
-    requests, start, room = workload.requests, dispatcher.start, load.concurrency
+    horizon = load.duration or math.inf  # no request comes due after this
+    left = load.requests or math.inf
+    requests = workload.requests
+    start = dispatcher.start
+    room = load.concurrency
     events: list[Event] = []
     records.first_request = workload.place
     workload.versions = records.versions
-    cpu, origin, tick = time.process_time(), clock(), _TICK
+    tick = _TICK
+    cpu = time.process_time()
+    origin = clock()
     try:
         while True:
             now = clock() - origin
@@ -158,7 +169,9 @@ def drive(
                 if left and schedule and due < now - _TICK:
                     records.capped |= dispatcher.pending >= room
                     if now > 3 * horizon + 1:  # a backlog this long is not worth waiting for
-                        records.unsent, left = math.ceil(min(max(horizon - due, 0) * (load.rate or 0), left)), 0
+                        overdue = max(horizon - due, 0) * (load.rate or 0)
+                        records.unsent = math.ceil(min(overdue, left))
+                        left = 0
             if not dispatcher.pending and (not left or (schedule and due >= horizon)):
                 break
             waits = schedule and left and dispatcher.pending < room
@@ -196,7 +209,8 @@ def _record(records: Records, workload: Workload, events: list[Event], origin: f
         try:
             if reply is not None and workload.check(reply):
                 request.first = request.first if request.replies else at
-                request.replies, request.last = request.replies + 1, at
+                request.last = at
+                request.replies += 1
         except WorkbenchError as fault:
             request.error = request.error or fault
         if last:

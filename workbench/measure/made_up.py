@@ -130,9 +130,10 @@ def _row_shapes(signature: Signature, shapes: Mapping[str, Sequence[int]]) -> di
         dims = {name: (length,) if shape == (-1,) else shape for name, shape in dims.items()}
     opened = {name: list(shape) for name, shape in dims.items() if -1 in shape}
     if opened:
-        axes = ", ".join(
-            f"axis {i} of {name!r} {shape}" for name, shape in opened.items() for i, n in enumerate(shape) if n < 0
-        )
+        places = []
+        for name, shape in opened.items():
+            places += [f"axis {axis} of {name!r} {shape}" for axis, size in enumerate(shape) if size < 0]
+        axes = ", ".join(places)
         example = {name: [16 if size < 0 else size for size in shape] for name, shape in opened.items()}
         raise InputError(f"input cannot be made up while these are open: {axes}. Pass data, or shapes={example}.")
     return {spec: dims[spec.name] for spec in specs}

@@ -19,7 +19,8 @@ _CACHED = 0.01  # the share of answers from a cache above which a run is not of 
 
 def percent_of(metric: str) -> float | None:
     """99 for "p99"; None for "mean" and "throughput"."""
-    if match := re.fullmatch(r"p(\d\d?(\.\d+)?)", str(metric)):
+    match = re.fullmatch(r"p(\d\d?(\.\d+)?)", str(metric))
+    if match:
         return float(match[1])
     if metric not in ("mean", "throughput"):
         raise InputError(f'a metric is "throughput", "mean" or a percentile such as "p50" or "p99.9", got {metric!r}.')
@@ -30,7 +31,8 @@ class Measurements:
     """Latencies are in milliseconds, over the requests that succeeded. In an open loop they count from the due time."""
 
     def __init__(self, columns: Columns, facts: dict[str, Any]) -> None:
-        self.columns, self.facts = columns, facts
+        self.columns = columns
+        self.facts = facts
         self.settings: dict[str, Any] = facts["settings"]
         self.environment: dict[str, Any] = facts.get("environment", {})
         self.server: dict[str, Any] = facts.get("server", {})  # Triton's own figures; empty where there are none
@@ -38,7 +40,9 @@ class Measurements:
         self.unsent: int = facts.get("unsent", 0)
         self.lost_workers: int = facts.get("lost_workers", 0)
         self.versions: list[str] = facts.get("versions", [])  # of the model, as the replies named them
-        self.concurrency, self.rate, self.batch_size = (self.settings[k] for k in ("concurrency", "rate", "batch_size"))
+        self.concurrency = self.settings["concurrency"]  # None in an open loop
+        self.rate = self.settings["rate"]  # None in a closed loop
+        self.batch_size: int = self.settings["batch_size"]
         self.streams = "replies" in columns  # whether the model is decoupled
         self._ok = columns["error"] == 0
         self.latencies: np.ndarray = columns["latency_ms"][self._ok]
@@ -65,24 +69,44 @@ class Measurements:
         return len(self.latencies) * self.batch_size / (self.duration - lead)
 
     def percentile(self, percent: float) -> float:
+        """The latency, in milliseconds, that this share of the successful requests kept.
+
+        Args:
+            percent: From 0 to 100, such as 99.
+        """
         if not 0 <= percent <= 100:
             raise InputError(f"a percentile is from 0 to 100, got {percent!r}.")
         return float(np.percentile(self.latencies, percent)) if len(self.latencies) else math.nan
 
     def reliable(self, percent: float) -> bool:
-        """Whether enough requests lie beyond this percentile for it to be more than a guess."""
+        """Whether enough requests lie beyond this percentile for it to be more than a guess.
+
+        Args:
+            percent: From 0 to 100, such as 99.
+        """
         return len(self.latencies) * (100 - percent) / 100 >= stats.TAIL_SAMPLES
 
     def value(self, metric: str) -> float:
-        if (percent := percent_of(metric)) is not None:
+        """One figure: rows a second for the throughput, and else milliseconds.
+
+        Args:
+            metric: "throughput", "mean" or a percentile such as "p99".
+        """
+        percent = percent_of(metric)
+        if percent is not None:
             return self.percentile(percent)
         if metric == "throughput":
             return self.throughput
         return float(self.latencies.mean(dtype=float)) if len(self.latencies) else math.nan
 
     def interval(self, metric: str) -> tuple[float, float]:
-        """The 95% confidence interval of "throughput", "mean" or a percentile such as "p99"."""
-        if (percent := percent_of(metric)) is not None:
+        """The 95% confidence interval of a figure, in its unit.
+
+        Args:
+            metric: "throughput", "mean" or a percentile such as "p99".
+        """
+        percent = percent_of(metric)
+        if percent is not None:
             return stats.percentile_interval(self.latencies, percent)
         if metric == "mean":
             return stats.mean_interval(self.latencies)
@@ -94,9 +118,10 @@ class Measurements:
     def uncertainty(self) -> float:
         """The wider of the median's and the throughput's intervals, as a share to either side."""
         metrics = ("p50",) if self.rate else ("p50", "throughput")
-        widths = [
-            np.subtract(*self.interval(metric)[::-1]) / 2 / (self.value(metric) or math.nan) for metric in metrics
-        ]
+        widths = []
+        for metric in metrics:
+            low, high = self.interval(metric)
+            widths.append((high - low) / 2 / (self.value(metric) or math.nan))
         return math.inf if np.isnan(widths).any() else float(max(widths))
 
     @cached_property
@@ -126,9 +151,8 @@ class Measurements:
             return self.unsent > 0
         order = np.argsort(self.columns["start_s"])
         first, middle, last = (np.median(part) for part in np.array_split(self.columns["latency_ms"][order], 3))
-        step = (
-            1e3 * float(self.columns["start_s"].max()) / 3 * 0.03
-        )  # what a shortfall of 3% adds in a third of the run
+        third_ms = 1e3 * float(self.columns["start_s"].max()) / 3
+        step = 0.03 * third_ms  # what a shortfall of 3% adds to the wait in a third of the run
         return bool(self.unsent or (middle - first > step and last - middle > step and last > 1.5 * first))
 
     @cached_property

@@ -5,18 +5,20 @@ from __future__ import annotations
 import math
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .._helpers.display import Shown, Table, number
+from .._helpers.display import Part, Shown, Table, number
 from .._helpers.files import StrPath
+from ..errors import names_misspelt_options
 from . import storage
 from .explain import sentences
 from .measurements import Measurements, percent_of
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.axes import Axes
 
 
 class Run(Measurements, Shown):
@@ -35,7 +37,7 @@ class Run(Measurements, Shown):
             self.columns | {"error": errors, "ok": self._ok, "rows": np.int32(self.batch_size)}, copy=False
         )
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> dict[str, object]:
         """The figures as plain values."""
         percentiles = {f"p{percent}_ms": self.percentile(percent) for percent in (50, 90, 95, 99)}
         stages = {key: value for key, value in self.server.items() if key.endswith("_ms")}
@@ -60,21 +62,37 @@ class Run(Measurements, Shown):
         """What the figures mean, in a few sentences."""
         return " ".join(sentences(self))
 
-    def plot(self, ax: Any = None) -> Any:
-        """The latency histogram, percentiles and timeline; given one `ax`, the histogram alone."""
+    @names_misspelt_options
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """The latency histogram, percentiles and timeline.
+
+        Args:
+            ax: One axes for the histogram alone, or three for all. By default, those of a new figure.
+        """
         from .. import plot
 
-        axes = plot.panels(3, self.title) if ax is None else np.ravel(ax)
+        axes = plot.panels(3, self.title) if ax is None else np.ravel(np.array(ax, object))
         for draw, axis in zip((plot.histogram, plot.percentiles, plot.timeline), axes, strict=False):
             draw(self, ax=axis)
         return axes[0]
 
+    @names_misspelt_options
     def save(self, path: StrPath, overwrite: bool = False) -> Path:
-        """Write every request, the settings and the environment to a Parquet file."""
+        """Write every request, the settings and the environment to a Parquet file.
+
+        Args:
+            path: The file, such as "run.parquet".
+            overwrite: Whether to replace a file with other content. Default False.
+        """
         return storage.save(self.requests, self.facts, path, overwrite)
 
     @classmethod
     def read(cls, path: StrPath) -> Run:
+        """Open a saved run.
+
+        Args:
+            path: A file that `save` wrote.
+        """
         return cls(*storage.read(path))
 
     def _figure(self, metric: str) -> tuple[str, str, str]:
@@ -90,7 +108,7 @@ class Run(Measurements, Shown):
             return metric, value, "too few requests"
         return metric, value, f"{number(low)} to {number(high)}" if high < math.inf else f"{number(low)} or more"
 
-    def _view(self) -> tuple[Any, ...]:
+    def _view(self) -> tuple[Part, ...]:
         metrics = ("throughput", "p50", "p90", "p99")
         figures = Table(["", "value", "95% interval"], [self._figure(metric) for metric in metrics])
         stages = ("queue_ms", "input_ms", "compute_ms", "output_ms", "batch_size")

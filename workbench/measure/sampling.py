@@ -15,7 +15,9 @@ from .. import tensors
 from ..client.rows import Batch, Rows
 from ..errors import InputError
 
-_MOST_REQUESTS, _MOST_BYTES, _MOST_ROWS = 2048, 2**25, 2**18
+_MOST_REQUESTS = 2048
+_MOST_BYTES = 2**25
+_MOST_ROWS = 2**18
 _STRATA = 16  # each run of this many rows has one from each sixteenth of the data
 _MOST_BYTES_OF_LARGE_REQUESTS = 2**27
 _MOST_BATCH_ROWS = 2**20
@@ -111,7 +113,8 @@ def _select(data: Rows, places: np.ndarray) -> Rows:
 def _survey(data: Rows, places: np.ndarray, size: int) -> tuple[list[_Shapes], float]:
     """The shapes of the rows at the first places, as many as fit in memory, and the mean bytes of a row."""
     shapes: list[_Shapes] = []
-    total_bytes, wanted = 0, min(_STRATA, len(places))
+    total_bytes = 0
+    wanted = min(_STRATA, len(places))
     while len(shapes) < wanted:
         done = len(shapes)
         chunk = places[done : min(wanted, 2 * done + 1)]
@@ -126,6 +129,10 @@ def _survey(data: Rows, places: np.ndarray, size: int) -> tuple[list[_Shapes], f
         check_request(size, row_bytes)
         wanted = min(_requests_that_fit(size, row_bytes) * size, len(places))
     return shapes, total_bytes / len(shapes)
+
+
+def array_shapes(batch: Batch) -> _Shapes:
+    return tuple(array.shape for array in batch.arrays.values())
 
 
 def shapes_of(data: Rows, batch: Batch) -> _Shapes:

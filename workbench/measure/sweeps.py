@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._helpers import files
-from .._helpers.display import Shown, Table, number
+from .._helpers.display import Part, Shown, Table, number
 from .._helpers.files import StrPath
 from ..client.model import Model, caller_of
-from ..errors import InputError, WorkbenchError, check_options, positive
+from ..errors import InputError, WorkbenchError, check_options, names_misspelt_options, positive
 from . import storage
 from .benchmark import BENCH_OPTIONS, bench
 from .load import check_concurrency
@@ -25,6 +25,7 @@ from .workload import by_name
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.axes import Axes
 
 _LEVELS = {"concurrency": "Concurrency", "rate": "Request Rate", "batch_size": "Batch Size"}
 _SPOILT = {"errors", "cache", "overloaded", "stalled", "interrupted", "lost workers", "version changed"}
@@ -40,7 +41,8 @@ class Sweep(Shown):
     """The runs of a sweep. `over` names what varied, and `interrupted` says whether it was cut short."""
 
     def __init__(self, over: str, runs: Sequence[Run], interrupted: bool = False) -> None:
-        self.over, self.runs = over, list(runs)
+        self.over = over
+        self.runs = list(runs)
         self.interrupted = interrupted or any(run.interrupted for run in self.runs)
 
     def _level(self, run: Run) -> float:
@@ -51,9 +53,8 @@ class Sweep(Shown):
         """One row for each level. `flags` gives the reasons to doubt one."""
         import pandas as pd
 
-        return pd.DataFrame([{self.over: getattr(run, self.over), **run.summary()} for run in self.runs]).dropna(
-            axis=1, how="all"
-        )
+        rows = [{self.over: self._level(run), **run.summary()} for run in self.runs]
+        return pd.DataFrame(rows).dropna(axis=1, how="all")
 
     def _sound(self) -> list[Run]:
         return [run for run in self.runs if not _SPOILT.intersection(run.flags)]
@@ -83,13 +84,18 @@ class Sweep(Shown):
         outside = run.value("mean") - sum(inside.values())
         return {"Network": math.nan if run.streams else float(np.maximum(outside, 0)), **inside}
 
-    def plot(self, ax: Any = None) -> Any:
-        """Latency against throughput with its knee, and where the time goes; given one `ax`, the curve alone."""
+    @names_misspelt_options
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Latency against throughput with its knee, and where the time goes.
+
+        Args:
+            ax: One axes for the curve alone, or two for both. By default, those of a new figure.
+        """
         from .. import plot
 
         runs = sorted(self.runs, key=self._level)
         served = all(run.server and not run.streams for run in runs)
-        axes = plot.panels(2 if served else 1, self._title()) if ax is None else np.ravel(ax)
+        axes = plot.panels(2 if served else 1, self._title()) if ax is None else np.ravel(np.array(ax, object))
         levels = [f"{self._level(run):g}" for run in runs]
         knee = self.knee
         plot.curve(
@@ -106,8 +112,14 @@ class Sweep(Shown):
             plot.breakdown(levels, dict(zip(names, times, strict=True)), self.over.replace("_", " "), ax=axes[1])
         return axes[0]
 
+    @names_misspelt_options
     def to_csv(self, path: StrPath, overwrite: bool = False) -> Path:
-        """Write perf_analyzer's columns, in microseconds. Requests are encoded ahead, so the client's two are 0."""
+        """Write perf_analyzer's columns, in microseconds. Requests are encoded ahead, so the client's two are 0.
+
+        Args:
+            path: The file, such as "sweep.csv".
+            overwrite: Whether to replace a file with other content. Default False.
+        """
         storage.check_name(path, ".csv")
         text = io.StringIO()
         writer = csv.writer(text, lineterminator="\n")
@@ -117,16 +129,16 @@ class Sweep(Shown):
         for run in self.runs:
             times = [0, *self._times(run).values(), 0, *map(run.percentile, percents)]
             micros = ["" if np.isnan(ms) else round(ms * 1000) for ms in times]
-            writer.writerow([f"{getattr(run, self.over):g}", round(run.throughput, 3), *micros])
+            writer.writerow([f"{self._level(run):g}", round(run.throughput, 3), *micros])
         return files.write(path, text.getvalue(), overwrite)
 
     def _title(self) -> str:
         return f"Sweep of {self.runs[0].settings['model']} over {self.over.replace('_', ' ')}"
 
-    def _view(self) -> tuple[Any, ...]:
+    def _view(self) -> tuple[Part, ...]:
         rows = [
             (
-                f"{getattr(run, self.over):g}",
+                f"{self._level(run):g}",
                 run.throughput,
                 run.percentile(50),
                 number(run.percentile(99)) + ("" if run.reliable(99) else "*"),
@@ -162,14 +174,16 @@ class Sweep(Shown):
         return " ".join(sentences)
 
 
-def sweep(model: Model, data: Any = None, **options: Any) -> Sweep:
+def sweep(model: Model, data: object = None, **options: Any) -> Sweep:
     """Run `bench` at each of several levels of load. An interrupt keeps the levels that were done.
 
     Args:
         model: The model to measure.
         data: The rows to send, as `map` takes them. By default, input is made up.
-        **options: Those of `bench`, with a list for one of `concurrency` (default 1, 2, 4, 8, 16 and 32), `rate`
-            (requests a second) and `batch_size` (rows).
+        **options: A list for one of `concurrency` (default 1, 2, 4, 8, 16 and 32), `rate` (requests a second) and
+            `batch_size` (rows). The others are as in `bench`, for each level: `poisson`, `duration`, `requests`,
+            `until`, `warmup`, `max_in_flight`, `shapes`, `executor`, `progress`, `pad`, `timeout`, `outputs`,
+            `parameters` and `priority`.
     """
     caller_of(model)
     try:
@@ -182,7 +196,8 @@ def sweep(model: Model, data: Any = None, **options: Any) -> Sweep:
     runs: list[Run] = []
     try:
         for level in levels:
-            runs.append(bench(model, data, **options | {over: level}))
+            options[over] = level
+            runs.append(bench(model, data, **options))
             if runs[-1].interrupted:
                 break
     except KeyboardInterrupt:
@@ -191,14 +206,15 @@ def sweep(model: Model, data: Any = None, **options: Any) -> Sweep:
     return Sweep(over, runs, interrupted=len(runs) < len(levels))
 
 
-def _levels(model: Model, options: dict[str, Any]) -> tuple[str, list[Any]]:
+def _levels(model: Model, options: dict[str, Any]) -> tuple[str, list[float]]:
     """The option that varies, and its values, which are checked before any is run."""
     lists = [name for name in _LEVELS if np.ndim(options.get(name, 0)) == 1]
     if not lists and not options.keys() & {"concurrency", "rate"}:
         return "concurrency", [1, 2, 4, 8, 16, 32]
     if len(lists) != 1 or not len(options[lists[0]]):
         raise InputError("give a list for one of concurrency=, rate= and batch_size=, such as concurrency=[1, 2, 4].")
-    over, levels = lists[0], list(options[lists[0]])
+    over = lists[0]
+    levels = list(options[over])
     for level in levels:
         positive(whole=over != "rate", **{over: level})
     if over == "concurrency":

@@ -17,6 +17,7 @@ from ..client.management.manager import Manager
 from ..client.model import Model, caller_of, manager_of
 from ..config.model_config import Config
 from ..errors import FileError, InputError, ModelError, WorkbenchError, WorkbenchWarning
+from ..tensors.description import Description
 from ..wire.address import Address
 from ..wire.management import LoadParameters
 from ..wire.triton import Triton
@@ -173,8 +174,8 @@ class LiveModel:
         self._manager = manager
         self._manager.require_one_server()
         self.config = model.config
-        if self.config.platform == "ensemble":
-            steps = [step.model_name for step in self.config.ensemble_scheduling.step]
+        steps = [step.model for step in Description(self.config.to_dict()).steps]
+        if steps:
             raise InputError(f"an ensemble has no batcher or instances of its own. Tune one of its steps: {steps}.")
         if caller_of(model).signature.stateful:
             raise InputError("it is stateful, and tuning measures single requests, not whole sequences.")
@@ -187,7 +188,7 @@ class LiveModel:
         sizes = [1]
         for name in self._manager.ready_models() - {self._model.name}:
             config = self._manager.live_config(name)
-            if config and any(step.model_name == self._model.name for step in config.ensemble_scheduling.step):
+            if config and any(step.model == self._model.name for step in Description(config.to_dict()).steps):
                 sizes.append(config.max_batch_size)
         return max(sizes)
 

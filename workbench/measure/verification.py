@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .._helpers.display import Shown, Table
+from .._helpers.display import Part, Shown, Table
 from ..client.model import Model, caller_of
 from ..client.result import Result
 from ..client.rows import Rows
@@ -34,8 +34,11 @@ class Difference(NamedTuple):
 
 
 class Verification(Shown):
+    """What `verify` found: `ok`, and the `differences` by output. It is true if the answers agree."""
+
     def __init__(self, subject: str, differences: Mapping[str, Difference]) -> None:
-        self.subject, self.differences = subject, dict(differences)
+        self.subject = subject
+        self.differences = dict(differences)
         self.ok = all(difference.ok for difference in self.differences.values())
 
     def __bool__(self) -> bool:
@@ -47,7 +50,7 @@ class Verification(Shown):
 
         return pd.DataFrame(list(self.differences.values()))
 
-    def _view(self) -> tuple[Any, ...]:
+    def _view(self) -> tuple[Part, ...]:
         rows = [
             (d.output, "yes" if d.ok else "NO", d.max_abs, d.worst_row, d.rows_off, d.note)
             for d in self.differences.values()
@@ -58,8 +61,8 @@ class Verification(Shown):
 
 def verify(
     model: Model,
-    reference: Any = None,
-    data: Any = None,
+    reference: object = None,
+    data: object = None,
     *,
     rtol: float = 1e-3,
     atol: float = 1e-4,
@@ -72,13 +75,14 @@ def verify(
 
     Args:
         model: The model to check.
-        reference: The model whose answers are right. Without one, the model's batched answers are held to its
+        reference: The model whose answers are right. By default, the model's batched answers are held to its
             answers for one row at a time, and it is an error if no rows can be batched.
-        data: The rows, as `map` takes them.
+        data: The rows, as `map` takes them. There is no default.
         rtol: The difference allowed, as a share of the reference's value. Default 0.001.
         atol: The difference allowed on top of that. Default 0.0001.
         batch_sizes: The rows in a request to `model`; each size is tried. By default, `map` chooses.
-        **options: Those of `map`, such as `pad`, `trim`, `outputs` and `timeout`.
+        **options: Those of `map`: `batch_size`, `pad`, `trim`, `concurrency`, `retries`, `timeout`, `executor`,
+            `progress`, `outputs`, `request_id`, `parameters`, `priority` and `top_k`.
     """
     check_options(options, ["rtol", "atol", "batch_sizes", *_MAP_OPTIONS, *_CALL_OPTIONS])
     if data is None and not isinstance(reference, Model):
@@ -113,7 +117,9 @@ def verify(
     return Verification(subject, {name: difference for name, (_, difference) in worst.items()})
 
 
-def _require_batches(model: Model, data: dict[str, Any], sizes: Sequence[int | None], options: dict[str, Any]) -> str:
+def _require_batches(
+    model: Model, data: Mapping[str, object], sizes: Sequence[int | None], options: dict[str, Any]
+) -> str:
     """Refuse a check in which every row would run alone. If only some would, return a remark that says so."""
     caller = caller_of(model)
     if caller.signature.max_batch_size < 2:
@@ -156,21 +162,29 @@ def _differences(actual: Result, expected: Result, rtol: float, atol: float) -> 
             found.append((name, math.inf, Difference(name, False, math.inf, 0, 0, None, note)))
             continue
         a, b = actual[name], theirs[name]
-        if a.dtype != object and b.dtype != object:
-            gaps, excess = np.concatenate(
-                [_rows(a[at : at + 256], b[at : at + 256], rtol, atol) for at in range(0, len(a), 256)], 1
-            )
-        else:
-            pairs = (
-                [np.array(row, getattr(row, "dtype", object))[None] for row in pair] for pair in zip(a, b, strict=True)
-            )
-            gaps, excess = np.concatenate([_rows(x, y, rtol, atol) for x, y in pairs], 1)
+        gaps, excess = _all_rows(a, b, rtol, atol)
         row = int(excess.argmax())
         shapes = np.shape(a[row]), np.shape(b[row])
         note = f"its shape is {list(shapes[0])}, not {list(shapes[1])}" if shapes[0] != shapes[1] else ""
         off = int((excess > 1).sum())
         found.append((name, float(excess[row]), Difference(name, not off, float(gaps.max()), row, off, None, note)))
     return found
+
+
+def _all_rows(a: np.ndarray, b: np.ndarray, rtol: float, atol: float) -> np.ndarray:
+    """`_rows` for whole outputs: a block at a time to save memory, or a row at a time where shapes may differ."""
+    parts = []
+    if a.dtype != object and b.dtype != object:
+        for first in range(0, len(a), 256):
+            parts.append(_rows(a[first : first + 256], b[first : first + 256], rtol, atol))
+    else:
+        for ours, theirs in zip(a, b, strict=True):
+            parts.append(_rows(_as_batch(ours), _as_batch(theirs), rtol, atol))
+    return np.concatenate(parts, axis=1)
+
+
+def _as_batch(row: object) -> np.ndarray:
+    return np.array(row, getattr(row, "dtype", object))[None]
 
 
 def _rows(a: np.ndarray, b: np.ndarray, rtol: float, atol: float) -> np.ndarray:
@@ -184,6 +198,9 @@ def _rows(a: np.ndarray, b: np.ndarray, rtol: float, atol: float) -> np.ndarray:
         else:
             same = (a == b) | ((a != a) & (b != b))
             gap = np.abs(a.astype(float) - b)
-            excess = gap / (atol + rtol * np.abs(b.astype(float))) if "f" in (a.dtype.kind, b.dtype.kind) else gap + 2
-            gap, excess = (np.where(same, 0, np.where(np.isnan(x), math.inf, x)) for x in (gap, excess))
+            excess = gap + 2  # integers must be equal, even where a float cannot show their difference
+            if "f" in (a.dtype.kind, b.dtype.kind):
+                excess = gap / (atol + rtol * np.abs(b.astype(float)))
+            gap = np.where(same, 0, np.where(np.isnan(gap), math.inf, gap))
+            excess = np.where(same, 0, np.where(np.isnan(excess), math.inf, excess))
     return np.array([gap.max(axis=1, initial=0), excess.max(axis=1, initial=0)])

@@ -17,14 +17,14 @@ from ..errors import InputError, check_options, positive
 from ..wire.seam import Dispatcher
 from . import counters, stats
 from .made_up import MadeUp, check_shapes
-from .sampling import Request, Sample, check_request
+from .sampling import Request, Sample, array_shapes, check_request
 
 OPTIONS = ("batch_size", "shapes", "pad", "timeout", "outputs", "parameters", "priority")
 _MADE_UP_ROWS, _MADE_UP_BYTES = 2048, 2**22
 _LARGE_REQUEST_BYTES = 2**25
 
 
-def positional(model: Model, data: Any) -> Sequence[Any]:
+def positional(model: Model, data: object) -> Sequence[object]:
     """`data` as `map` would take it: a list or tuple with one entry for each of several inputs is spread."""
     if isinstance(data, list | tuple) and data and not isinstance(data[0], Mapping):
         inputs = len(model.inputs)
@@ -33,12 +33,12 @@ def positional(model: Model, data: Any) -> Sequence[Any]:
     return [data]
 
 
-def by_name(model: Model, data: Any, pad: Any = None) -> dict[str, Any]:
+def by_name(model: Model, data: object, pad: object = None) -> dict[str, object]:
     """The data by input name, in a form that can be read more than once."""
     return Rows(caller_of(model).signature, positional(model, data), pad).part(slice(None))
 
 
-def for_both(first: Model, second: Model, data: Any, pad: Any = None) -> tuple[dict[str, Any], Any]:
+def for_both(first: Model, second: Model, data: object, pad: object = None) -> tuple[dict[str, object], object]:
     """The same data for two models. Inputs are matched by name or, where no name is shared, in order."""
     named = by_name(first, data, pad)
     theirs = set(second.inputs.names)
@@ -59,10 +59,10 @@ class Workload:
     def __init__(
         self,
         model: Model,
-        data: Any,
+        data: object,
         batch_size: int = 1,
         shapes: Mapping[str, Sequence[int]] | None = None,
-        pad: Any = None,
+        pad: object = None,
         timeout: float | None = None,
         **options: Any,
     ) -> None:
@@ -73,7 +73,9 @@ class Workload:
         caller.refresh()
         signature = caller.signature
         check_shapes(signature, shapes)
-        self.caller, self.timeout, self.streams = caller, caller.timeout(timeout), signature.decoupled
+        self.caller = caller
+        self.timeout = caller.timeout(timeout)
+        self.streams = signature.decoupled
         self.call = caller.call(options, self.streams)
         self.cached = counters.has_cache(caller)
         self.size = int(batch_size or 1)
@@ -92,14 +94,14 @@ class Workload:
         # Two workloads of one source and batch size have the same fingerprint if they draw on the same values.
         self.fingerprint = self._made_up.stated_values if self._made_up else self._sample.fingerprint()
         self._rows_in_reply = self.size if signature.batching and not self.streams else None
-        self.shapes = len({tuple(a.shape for a in request.batch.arrays.values()) for request in self._sample.distinct})
+        self.shapes = len({array_shapes(request.batch) for request in self._sample.distinct})
         self._prepared = []
         if not signature.stateful and self.repeats:
             prepared = {id(request): self._prepare(request) for request in self._sample.distinct}
             self._prepared = [prepared[id(request)] for request in self._sample.requests]
         self.rewind(0)
 
-    def _first_rows(self, made_up: MadeUp, pad: Any) -> dict[str, np.ndarray]:
+    def _first_rows(self, made_up: MadeUp, pad: object) -> dict[str, np.ndarray]:
         check_request(1, made_up.row_bytes)
         one = Rows(self.caller.signature, [made_up.rows(1)], pad)
         one.batch_size(self.size)
@@ -142,7 +144,7 @@ class Workload:
         return self.period if self.shapes > 1 else math.ceil(self.rows.count / self.size)
 
     @property
-    def data(self) -> dict[str, Any] | None:
+    def data(self) -> dict[str, object] | None:
         """The sampled rows, for a worker to make its requests from; None for made-up input."""
         return None if self._made_up else self._sample.rows.part(slice(None))
 
