@@ -179,4 +179,7 @@ def test_a_file_holds_what_its_name_says(tmp_path):
         run.save(tmp_path / "run.csv")
     with pytest.raises(wb.InputError, match=r"Name it .*sweep\.csv"):
         wb.Sweep("concurrency", [run]).to_csv(tmp_path / "sweep.parquet")
+    for folder in (tmp_path, f"{tmp_path}/runs/"):
+        with pytest.raises(wb.FileError, match="is a folder"):
+            run.save(folder, overwrite=True)
     assert not list(tmp_path.iterdir())

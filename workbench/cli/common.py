@@ -2,14 +2,12 @@
 
 import json
 import math
-import os
 from typing import Annotated
 
 import numpy as np
 import typer
 
-from .._helpers import files
-from ..errors import FileError, InputError
+from ..errors import InputError
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON for scripts.")]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace files that exist.")]
@@ -33,13 +31,6 @@ def plain(value: object) -> object:
 
 def show(as_json: bool, data: object, text: object) -> None:
     print(json.dumps(plain(data), default=str) if as_json else text, flush=True)
-
-
-def check_destination(path: str, overwrite: bool) -> None:
-    """Refuse a file that could not be written, before the work is done. A `Path` would have lost a trailing slash."""
-    if path.endswith(("/", os.sep)) or files.local_path(path).is_dir():
-        raise FileError(f"{path} is a folder. Name a file in it.")
-    files.refuse_existing(path, overwrite)
 
 
 def numbers(text: str, option: str) -> list[float]:

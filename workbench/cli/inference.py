@@ -13,7 +13,7 @@ import typer
 import workbench as wb
 
 from .._helpers import files
-from .common import Json, Overwrite, check_destination, numbers, shapes, show
+from .common import Json, Overwrite, numbers, shapes, show
 
 if TYPE_CHECKING:
     from ..measure.gates import Verdict
@@ -106,7 +106,7 @@ def infer(
         raise wb.InputError("--shape is for input files. --text and --values have shapes of their own.")
     if out:
         wb.Result.check_path(out)
-        check_destination(out, overwrite)
+        files.refuse_existing(files.file_path(out), overwrite)
     with _model(model, url, version, timeout, config, 1) as target:
         if values:
             try:
@@ -195,7 +195,7 @@ def bench(
 
 def _check_destinations(save: str | None, report: str | None, baseline: Path | None, overwrite: bool) -> None:
     for path in filter(None, (save, report)):
-        check_destination(path, overwrite)
+        files.refuse_existing(files.file_path(path), overwrite)
     runs = [files.local_path(path).resolve() for path in (save, baseline) if path]
     if report and files.local_path(report).resolve() in runs:
         raise wb.InputError(f"--report would replace the run in {report}. Give it a file of its own.")

@@ -161,7 +161,7 @@ def make_run(
     rows_sent = len(np.unique(np.concatenate([records.rows for records in kept.values()])))
     versions = sorted({version for records in kept.values() for version in records.versions if version})
     if len(versions) > 1:
-        server, server_missing = {}, "they would mix several versions of the model"
+        server, server_missing = {}, "several versions answered, after a reload or from several replicas"
     busiest = max(records.cpu / (records.elapsed or 1) for records in kept.values())
     facts = {
         "settings": _settings(workload, load, rows_sent, len(shares), versions),

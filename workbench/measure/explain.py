@@ -49,7 +49,8 @@ def _doubts(run: Measurements) -> Iterator[str]:
         if run.facts.get("worker_error"):
             yield f"The first gave: {run.facts['worker_error']}"
     if run.version_changed:
-        yield f"The model changed during the run: the figures mix its versions {' and '.join(run.versions)}."
+        versions = " and ".join(run.versions)
+        yield f"The model was reloaded, or its replicas differ: the figures mix its versions {versions}."
     for kind, count in run.errors_by_kind.items():
         yield f"{count:,} of {len(run):,} requests failed ({kind}), the first with: {run.facts['messages'][kind]}"
     if run.overloaded:
