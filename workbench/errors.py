@@ -158,13 +158,13 @@ def check_options(given: Iterable[str], valid: Iterable[str]) -> None:
 def names_misspelt_options(function: Callable[Arguments, Returned]) -> Callable[Arguments, Returned]:
     """Have a public function answer an unknown keyword with the nearest name, and not with Python's `TypeError`."""
     code = function.__code__
-    names = [
-        name for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount] if name not in ("self", "cls")
-    ]
+    parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    names = [name for name in parameters if name not in ("self", "cls")]
 
     @functools.wraps(function)
     def checked(*arguments: Arguments.args, **keywords: Arguments.kwargs) -> Returned:
-        check_options(keywords, names)
+        if keywords:
+            check_options(keywords, names)
         return function(*arguments, **keywords)
 
     return checked
@@ -175,7 +175,8 @@ def positive(whole: bool = False, **arguments: Any) -> None:
     for name, value in arguments.items():
         number = hasattr(value, "__index__" if whole else "__float__")
         if value is not None and not (number and 0 < value < float("inf")):
-            raise InputError(f"{name} must be a {'whole ' * whole}number above 0, got {value!r}.")
+            kind = "whole number" if whole else "number"
+            raise InputError(f"{name} must be a {kind} above 0, got {value!r}.")
 
 
 def require(module: str, extra: str) -> ModuleType:

@@ -23,6 +23,7 @@ class Table:
 
 
 Part = str | Table
+View = tuple[str, *tuple[Part, ...]]  # a title, and what stands under it
 
 
 def number(value: float) -> str:
@@ -39,10 +40,12 @@ def preview(array: np.ndarray, count: int = 6) -> str:
         if isinstance(item, np.ndarray):
             return f"array{list(item.shape)}"
         if isinstance(item, bytes):
-            return repr(item[:40].decode(errors="replace") + "…" * (len(item) > 40))
+            start = item[:40].decode(errors="replace")
+            return repr(f"{start}…" if len(item) > 40 else start)
         return f"{item:.4g}" if isinstance(item, float) else str(item)
 
-    return ", ".join(map(show, array.flat[:count].tolist())) + ", …" * (array.size > count)
+    values = ", ".join(map(show, array.flat[:count].tolist()))
+    return f"{values}, …" if array.size > count else values
 
 
 def _printable(line: str) -> str:

@@ -8,8 +8,9 @@ import numpy as np
 
 from .. import tensors
 from ..errors import ModelError
+from ..tensors.values import Column
 from ..wire.seam import Arrays
-from .batch import Batch, Column
+from .batch import Batch
 
 
 class Answers:

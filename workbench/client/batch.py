@@ -8,8 +8,6 @@ import numpy as np
 
 from ..tensors.shapes import Shape
 
-Column = np.ndarray | list[np.ndarray]  # rows of one shape, or of several
-
 
 @dataclass
 class Batch:

@@ -22,7 +22,8 @@ REQUEST_OPTIONS = ("outputs", "request_id", "parameters", "priority", "top_k", "
 
 class Caller:
     def __init__(self, endpoint: Endpoint[Any]) -> None:
-        self.endpoint, self.name = endpoint, endpoint.name
+        self.endpoint = endpoint
+        self.name = endpoint.name
         self.check_outputs = True
         self.plain = Call(endpoint.name, endpoint.version)  # the call with no options
         self._ordered: bool | None = None  # what is known of the inputs' order, beyond what the endpoint says
@@ -36,7 +37,8 @@ class Caller:
         if description.config == self.description.config:
             return False
         signature = description.signature
-        old_names, new_names = self.signature.inputs.names, signature.inputs.names
+        old_names = self.signature.inputs.names
+        new_names = signature.inputs.names
         if any(old != new and old in new_names for old, new in zip(old_names, new_names, strict=False)):
             self._ordered = False  # an input has moved, and the user may mean either order
         if self._ordered is not None:
@@ -62,7 +64,8 @@ class Caller:
 
     def call(self, options: Mapping[str, Any], streams: bool = False) -> Call:
         """The part of a request that is not its tensors, from a user's options."""
-        top_k, priority = options.get("top_k"), options.get("priority")
+        top_k = options.get("top_k")
+        priority = options.get("priority")
         positive(whole=True, top_k=top_k, priority=priority or None)
         parameters = {str(key): _parameter(key, value) for key, value in (options.get("parameters") or {}).items()}
         if priority:

@@ -28,7 +28,8 @@ class Client(Shown):
 
     def __init__(self, manager: Manager) -> None:
         self.url = manager.url
-        self._manager, self._service = manager, manager.service
+        self._manager = manager
+        self._service = manager.service
         self._stock: Any = None
 
     @property
@@ -190,7 +191,8 @@ class Client(Shown):
     def close(self) -> None:
         """Close the connections, and release any shared memory."""
         self._service.close()
-        stock, self._stock = self._stock, None
+        stock = self._stock
+        self._stock = None
         if stock is not None:
             stock.close()
 

@@ -46,7 +46,9 @@ class Field:
 
     def __init__(self, rows: Sequence[Any] | LazyRows, key: str | int, absent: Sequence[str] = ()) -> None:
         """`absent` are the optional inputs that row 0 lacks, and that every other row must lack too."""
-        self._rows, self._key, self._absent = rows, key, absent
+        self._rows = rows
+        self._key = key
+        self._absent = absent
 
     def __len__(self) -> int:
         return len(self._rows)

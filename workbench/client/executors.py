@@ -15,7 +15,8 @@ class Tasks(Generic[Value]):
     """Calls of one function on an executor's workers. Closing it gives up those that have not ended."""
 
     def __init__(self, executor: Any, function: Callable[..., Value]) -> None:
-        self._executor, self._function = executor, function
+        self._executor = executor
+        self._function = function
         self._is_dask = hasattr(executor, "nthreads")
         self._futures: dict[int, Any] = {}
         self._submitted = 0

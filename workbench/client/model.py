@@ -34,7 +34,8 @@ class Model(Shown):
     def __init__(self, endpoint: Endpoint[Any], manager: Manager | None = None) -> None:
         self.name = endpoint.name
         self.version = int(endpoint.version) if endpoint.version else None
-        self._caller, self._manager = Caller(endpoint), manager
+        self._caller = Caller(endpoint)
+        self._manager = manager
         self._partials = mapping.Partials()
 
     @property
@@ -115,12 +116,16 @@ class Model(Shown):
             raise error.about(f"model {self.name!r}") from error.__cause__
 
     def _infer(self, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Result:
-        caller, started = self._caller, time.perf_counter()
-        call, timeout, named = caller.plain, caller.endpoint.timeout, None
+        caller = self._caller
+        started = time.perf_counter()
+        call = caller.plain
+        timeout = caller.endpoint.timeout
+        named = None
         if keywords:
             named, options = self._split(inputs, keywords, REQUEST_OPTIONS)
             if options:
-                call, timeout = caller.call(options), caller.timeout(options.get("timeout"))
+                call = caller.call(options)
+                timeout = caller.timeout(options.get("timeout"))
         caller.require_fitting(call)
         signature = caller.signature.for_values(inputs)
         arrays, rows = signature.fit(inputs, named)
@@ -141,7 +146,8 @@ class Model(Shown):
             if not caller.was_reloaded():
                 raise
             outputs, request_id, version, parameters = caller.decode(raw, call, rows)
-        latency_ms, datatypes = (time.perf_counter() - started) * 1e3, caller.signature.output_datatypes
+        latency_ms = (time.perf_counter() - started) * 1e3
+        datatypes = caller.signature.output_datatypes
         return Result(outputs, self.name, latency_ms, request_id, version, parameters, datatypes=datatypes)
 
     def map(
@@ -253,7 +259,8 @@ class Model(Shown):
         self.close()
 
     def _view(self) -> tuple[Part, ...]:
-        endpoint, description = self._caller.endpoint, self._caller.description
+        endpoint = self._caller.endpoint
+        description = self._caller.description
         version = f", version {endpoint.version}" if endpoint.version else ""
         tensors = [
             (side, f"{spec.name} (optional)" if spec.optional else spec.name, spec.datatype, list(spec.shape))
@@ -270,7 +277,9 @@ class Model(Shown):
 
 
 def _facts(caller: Caller) -> Iterator[str]:
-    endpoint, description, signature = caller.endpoint, caller.description, caller.signature
+    endpoint = caller.endpoint
+    description = caller.description
+    signature = caller.signature
     yield description.backend
     if not endpoint.batch_rows:
         yield f"batches of up to {signature.max_batch_size}" if signature.batching else "no batching"

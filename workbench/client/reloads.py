@@ -38,7 +38,8 @@ class ReloadWatch:
         self._models = [caller.name, *pinned]
         latest = {name: versions.latest(caller, name) for name, version in pinned.items() if not version}
         self._step_versions = {name: version for name, version in latest.items() if version}
-        self._counts, self._counted_rows = self._read_counts(), 0
+        self._counts = self._read_counts()
+        self._counted_rows = 0
         self._confirmed = np.zeros(len(answers.done), bool)
         self._due = time.monotonic() + 1
 
@@ -65,7 +66,8 @@ class ReloadWatch:
 
     def _answers_are_the_same(self) -> bool:
         """False if the server did not say. A reload starts the counters again, and the first batch then goes again."""
-        rows, counts = self._answers.finished, self._read_counts()
+        rows = self._answers.finished
+        counts = self._read_counts()
         if self._fall_short(counts, rows):
             time.sleep(_COUNTER_LAG_SECONDS)
             counts = self._read_counts()
@@ -84,7 +86,8 @@ class ReloadWatch:
                 )
         if any(name not in counts for name in self._counts):
             return False
-        self._counts, self._counted_rows = counts, rows
+        self._counts = counts
+        self._counted_rows = rows
         return True
 
     def _fall_short(self, counts: Mapping[str, int], rows: int) -> bool:

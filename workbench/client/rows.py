@@ -12,8 +12,9 @@ from ..errors import InputError, RaggedError, WorkbenchError, positive, unknown
 from ..tensors.shapes import Shape, fit_row, misfit
 from ..tensors.signature import Signature
 from ..tensors.specs import TensorSpec
+from ..tensors.values import Column
 from . import datasets, padding
-from .batch import Batch, Column
+from .batch import Batch
 
 _WINDOW_ROWS, _WINDOW_BYTES = 2**14, 2**25
 REQUEST_BYTES = 2**24  # what a batch stays within, unless the caller chooses its size
@@ -234,7 +235,8 @@ def _cut(group: Sequence[int], size: int, row_bytes: np.ndarray, most_bytes: int
 
 def _within(sizes: Iterator[int], most_bytes: int, step: int) -> np.ndarray:
     """The first sizes, up to the multiple of `step` at which their sum reaches `most_bytes`."""
-    taken, total = [], 0
+    taken = []
+    total = 0
     for size in sizes:
         taken.append(size)
         total += size

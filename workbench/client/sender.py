@@ -9,10 +9,11 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass
 
 from ..errors import ModelChanged, ModelCrashed, ModelError, NotFoundError, UnavailableError, WorkbenchError
+from ..tensors.values import Column
 from ..wire.seam import Call
 from . import versions
 from .answers import Answers
-from .batch import Batch, Column
+from .batch import Batch
 from .caller import Caller
 from .padding import trimmed
 from .rows import Rows
@@ -34,7 +35,10 @@ class Job:
 
 class Sender:
     def __init__(self, job: Job, rows: Rows, answers: Answers) -> None:
-        self._job, self._caller, self._rows, self._answers = job, job.caller, rows, answers
+        self._job = job
+        self._caller = job.caller
+        self._rows = rows
+        self._answers = answers
 
     def run(self) -> Generator[None, None, None]:
         """Keep requests in flight. A failure stops new ones, and is looked into once the others have ended."""
@@ -73,8 +77,10 @@ class Sender:
             yield batch[start : start + size]
 
     def _store(self, batch: Batch, raw: object) -> None:
-        job, answers = self._job, self._answers
-        batching, count = self._rows.signature.batching, len(batch)
+        job = self._job
+        answers = self._answers
+        batching = self._rows.signature.batching
+        count = len(batch)
         reply = self._caller.decode(raw, job.call, count if batching else None)
         if answers.version not in (None, reply.version):
             job.call = job.call._replace(version=answers.version or "")  # the rest go to the version that began
@@ -103,7 +109,8 @@ class Sender:
             self._send(batch, error)
             return
         self._retrying(self._caller.refresh)
-        before, now = self._rows.signature, self._caller.signature
+        before = self._rows.signature
+        now = self._caller.signature
         if now.inputs and (now.inputs, now.outputs) != (before.inputs, before.outputs):
             raise ModelChanged(f"its tensors changed during the call ({error}) Run it again.")
         for part in self._cut(batch):  # whole at first: the server may have run it together with a bad one
@@ -136,7 +143,8 @@ class Sender:
 
     def _retrying(self, attempt: Callable[[], object], error: WorkbenchError | None = None) -> None:
         """Try again while the server or the model is away, as in a restart or a reload. `error` is of a first try."""
-        retries, loading_until = 0, time.monotonic() + self._job.timeout
+        retries = 0
+        loading_until = time.monotonic() + self._job.timeout
         while True:
             if isinstance(error, NotFoundError):
                 versions.require_served(self._caller, self._job.call.version)

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from .._helpers.display import Shown
+from .._helpers.display import Shown, View
 from ..errors import InputError, NotFoundError, WorkbenchError
 from ..tensors import binding
 from ..tensors.description import Description
@@ -52,7 +52,8 @@ class ModelSequence(Shown):
     """
 
     def __init__(self, caller: Caller, model: _Calls, id: int | str | None = None) -> None:
-        self._caller, self._model = caller, model
+        self._caller = caller
+        self._model = model
         self.id = sequence_id(caller.description) if id is None else id
         if not self.id:
             raise InputError(f"model {caller.name!r}: a sequence id must not be 0 or empty.")
@@ -109,7 +110,8 @@ class ModelSequence(Shown):
         except WorkbenchError as error:
             raise error.about(f"model {self._caller.name!r}") from None
         flags = self._flags(start=self._last is None, end=end)
-        return arrays, options | {"parameters": {**(options.get("parameters") or {}), **flags}}
+        options["parameters"] = dict(options.get("parameters") or {}) | flags
+        return arrays, options
 
     def _flags(self, start: bool, end: bool) -> dict[str, Any]:
         return {"sequence_id": self.id, "sequence_start": start, "sequence_end": bool(end)}
@@ -139,7 +141,8 @@ class ModelSequence(Shown):
         if self._last is None:
             return
         zeros = {name: np.full_like(array, b"" if array.dtype == object else 0) for name, array in self._last.items()}
-        timeout, flags = min(self._caller.endpoint.timeout, seconds), self._flags(start, end=True)
+        timeout = min(self._caller.endpoint.timeout, seconds)
+        flags = self._flags(start, end=True)
         with contextlib.suppress(WorkbenchError):  # then the server's idle limit ends it
             if self._caller.signature.decoupled:
                 list(self._model.stream(zeros, parameters=flags, timeout=timeout))
@@ -163,7 +166,7 @@ class ModelSequence(Shown):
                 self._ended = True
                 self._close(seconds)
 
-    def _view(self) -> tuple[Any, ...]:
+    def _view(self) -> View:
         return (f"Sequence {self.id} of {self._caller.name}, {'ended' if self._ended else 'open'}",)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 import pickle
 import time
@@ -12,10 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import DeadlineError, WorkbenchError
+from ..tensors.values import Column
 from ..wire.seam import Arrays
 from . import versions
 from .answers import Answers
-from .batch import Batch, Column
+from .batch import Batch
 from .executors import Tasks
 from .rows import Rows
 from .sender import Job, Sender
@@ -45,7 +47,8 @@ def spread(job: Job, rows: Rows, answers: Answers, executor: object) -> Generato
         longest_wait = 0.0
         heard = time.monotonic()
         while True:
-            while not failure and tasks.pending < 2 * workers and (span := next(spans, None)):
+            room = 0 if failure else 2 * workers - tasks.pending
+            for span in itertools.islice(spans, room):
                 batches = math.ceil((span.stop - span.start) / job.size)
                 longest_wait = max(longest_wait, job.timeout * (batches + 2))
                 is_early = answers.first_reply is None
@@ -65,7 +68,9 @@ def spread(job: Job, rows: Rows, answers: Answers, executor: object) -> Generato
 
 def _merge(job: Job, answers: Answers, shard: _Shard) -> WorkbenchError | None:
     if shard.size < job.size:
-        job.size, job.refusal, job.cut = shard.size, shard.refusal, True
+        job.size = shard.size
+        job.refusal = shard.refusal
+        job.cut = True
     if len(shard.rows):
         if answers.version not in (None, shard.version):
             return versions.replaced(answers.version, shard.version)

@@ -40,7 +40,7 @@ def _column_names(value: object) -> list[Hashable] | None:
     return list(value.columns) if hasattr(value, "columns") else None
 
 
-def has_names(inputs: Specs, value: Any) -> bool:
+def has_names(inputs: Specs, value: object) -> bool:
     """Whether a lone value holds inputs by name. If not, a table's columns are the features of one input."""
     if type(value) is np.ndarray:
         return False
@@ -50,11 +50,11 @@ def has_names(inputs: Specs, value: Any) -> bool:
     return len(inputs) > 1 or any(name in inputs.names for name in names)
 
 
-def named_values(inputs: Specs, value: Any) -> Mapping[str, Any]:
+def named_values(inputs: Specs, value: Any) -> Mapping[str, object]:
     """The inputs in a value for which `has_names` holds."""
     names = _column_names(value)
     if names is None:
-        mapping: Mapping[str, Any] = value
+        mapping: Mapping[str, object] = value
         return mapping
     by_name = value._asdict() if hasattr(value, "_asdict") else as_pandas(value)
     return {name: by_name[name] for name in input_columns(inputs, names)}

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import FormatError, InputError
+from ..errors import FormatError, InputError, names_misspelt_options
 from .datatypes import DTYPES, datatype_of, item_size
 from .values import Buffer, as_array, convert, objects, utf8
 
@@ -70,30 +70,56 @@ def from_wire(raw: Buffer, datatype: str, shape: Sequence[int]) -> np.ndarray:
     return array if array.flags.behaved else array.copy()
 
 
+@names_misspelt_options
 def encode(array: Any, datatype: Any = None) -> bytes:
-    """The bytes that Triton expects for an array, in its own datatype or in the one given."""
+    """The bytes that Triton expects for an array. A value that the datatype cannot hold is an error.
+
+    Args:
+        array: A numpy array, a list, a pandas object, a torch tensor or one value.
+        datatype: Triton's name for the type, such as "BF16", or a numpy dtype. Default: the array's own.
+    """
     datatype = datatype_of(as_array(array).dtype if datatype is None else datatype)
     return encode_bytes(array) if datatype == "BYTES" else bytes(to_wire(convert(array, datatype), datatype))
 
 
 def decode(raw: Buffer, datatype: Any, shape: Sequence[int]) -> np.ndarray:
-    """The array that `raw` holds. BF16 comes back as float32, and BYTES as an object array of `bytes`."""
+    """The array that `raw` holds. BF16 comes back as float32, and BYTES as an object array of `bytes`.
+
+    Args:
+        raw: A tensor's bytes, as Triton sends them.
+        datatype: Triton's name for the type, such as "FP32", or a numpy dtype.
+        shape: The size of each axis.
+    """
     if not all(hasattr(size, "__index__") and size >= 0 for size in shape):
         raise InputError(f"a shape is made of whole numbers from 0 up, got {shape!r}.")
-    return from_wire(memoryview(raw).toreadonly().cast("B") if len(raw) else b"", datatype_of(datatype), tuple(shape))
+    octets: Buffer = memoryview(raw).toreadonly().cast("B") if len(raw) else b""
+    return from_wire(octets, datatype_of(datatype), tuple(shape))
 
 
 def encode_bytes(values: Any) -> bytes:
-    """Strings in the BYTES wire format: for each, a little-endian 32-bit length and then its UTF-8 bytes."""
+    """Strings in the BYTES wire format: for each, a little-endian 32-bit length and then its UTF-8 bytes.
+
+    Args:
+        values: Text or bytes, in a list or an array of any shape.
+    """
     try:
         return bytes(_frame(utf8(as_array(values, "BYTES"))))
     except InputError as error:
         raise error if error.row is None else error.about(f"row {error.row}") from None
 
 
+@names_misspelt_options
 def decode_bytes(raw: Buffer, count: int | None = None) -> np.ndarray:
-    """The elements of a BYTES tensor, as a flat object array of `bytes`. `count` is how many there must be."""
-    data, items, end, length_at = raw if type(raw) is bytes else bytes(memoryview(raw)), [], 0, _LENGTH.unpack_from
+    """The elements of a BYTES tensor, as a flat object array of `bytes`.
+
+    Args:
+        raw: The tensor's bytes, as Triton sends them.
+        count: How many elements there must be. Default: any number.
+    """
+    data = raw if type(raw) is bytes else bytes(memoryview(raw))
+    length_at = _LENGTH.unpack_from
+    items = []
+    end = 0
     size = len(data)
     try:
         while end < size:

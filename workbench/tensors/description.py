@@ -61,7 +61,8 @@ class Description:
 
         `newer_fields` says that the server sent settings which the JSON form could not hold.
         """
-        self.config, self.newer_fields = config, newer_fields
+        self.config = config
+        self.newer_fields = newer_fields
         self.name: str = config.get("name", "")
         self.backend = backend_of(
             config.get("backend", ""), config.get("platform", ""), config.get("default_model_filename", "")

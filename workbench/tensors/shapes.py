@@ -17,29 +17,36 @@ def matches(shape: Sequence[int], dims: Sequence[int]) -> bool:
 @lru_cache(maxsize=4096)
 def fit_row(shape: Shape, dims: Shape) -> Shape | None:
     """`shape` with the axes of size 1 that make it match `dims`, or None."""
-
-    def fill(shape: Shape, dims: Shape) -> Shape | None:
-        if len(shape) >= len(dims):
-            return shape if matches(shape, dims) else None
-        if shape and dims[0] in (shape[0], -1) and (rest := fill(shape[1:], dims[1:])) is not None:
-            return (shape[0], *rest)
-        return (1, *rest) if dims[0] == 1 and (rest := fill(shape, dims[1:])) is not None else None
-
-    fitted = fill(shape, dims)
+    fitted = _fill(shape, dims)
     if fitted is None and dims[:1] == (-1,) and -1 not in dims[1:]:
-        return fill(shape, (1, *dims[1:]))  # one item along the only open axis
+        return _fill(shape, (1, *dims[1:]))  # one item along the only open axis
     return fitted
+
+
+def _fill(shape: Shape, dims: Shape) -> Shape | None:
+    """Each axis of `dims` takes the next axis of `shape` if it can, and is otherwise supplied if its size is 1."""
+    if len(shape) >= len(dims):
+        return shape if matches(shape, dims) else None
+    if shape and dims[0] in (shape[0], -1):
+        rest = _fill(shape[1:], dims[1:])
+        if rest is not None:
+            return (shape[0], *rest)
+    rest = _fill(shape, dims[1:]) if dims[0] == 1 else None
+    return None if rest is None else (1, *rest)
 
 
 @lru_cache(maxsize=4096)
 def fit_request(shape: Shape, whole: Shape, batching: bool) -> Shape | None:
+    """As `fit_row`, for a whole request: one row gets a batch axis, and a batch keeps its own."""
     if matches(shape, whole):
         return shape
     if not batching:
         return fit_row(shape, whole)
-    if (row := fit_row(shape, whole[1:])) is not None:
-        return (1, *row)
-    return (shape[0], *row) if shape and (row := fit_row(shape[1:], whole[1:])) is not None else None
+    as_one_row = fit_row(shape, whole[1:])
+    if as_one_row is not None:
+        return (1, *as_one_row)
+    each_row = fit_row(shape[1:], whole[1:]) if shape else None
+    return None if each_row is None else (shape[0], *each_row)
 
 
 @lru_cache(maxsize=4096)

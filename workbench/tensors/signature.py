@@ -20,14 +20,16 @@ class Signature:
 
     def __init__(self, config: Mapping[str, Any], ordered: bool = True) -> None:
         """`ordered` says whether the inputs are known to stand in their author's order."""
-        self._config, self.ordered = config, ordered
+        self._config = config
+        self.ordered = ordered
         self.name: str = config.get("name", "")
         self.max_batch_size = int(config.get("max_batch_size", 0))
         self.batching = self.max_batch_size > 0
         self.decoupled = bool(config.get("model_transaction_policy", {}).get("decoupled"))
         # Triton itself makes the sequences of an iterative model, each from one plain request.
         self.stateful = "sequence_batching" in config and not config["sequence_batching"].get("iterative_sequence")
-        inputs, outputs = config.get("input", ()), config.get("output", ())
+        inputs = config.get("input", ())
+        outputs = config.get("output", ())
         # A shape input describes the whole batch, so it has no batch axis of its own. A shape output has one.
         self.shape_inputs = {tensor["name"] for tensor in inputs if tensor.get("is_shape_tensor")}
         self.inputs = Specs(_spec(tensor, self.is_batched(tensor["name"])) for tensor in inputs)
@@ -50,7 +52,8 @@ class Signature:
         if self.inputs or not values:
             return self
         named = values[0] if isinstance(values[0], Mapping) else {f"input_{i}": v for i, v in enumerate(values)}
-        inputs, rows = [], rows or type(named) is Samples
+        inputs = []
+        rows = rows or type(named) is Samples
         for name, value in named.items():
             if rows and len(value):
                 value = value[0] if isinstance(value, list | tuple) else tensors.as_array(value[:1])[0]
@@ -102,13 +105,15 @@ class Signature:
         self, values: Sequence[Any], keywords: Mapping[str, Any] | None = None
     ) -> tuple[dict[str, np.ndarray], int | None]:
         """The arrays of one request, and its batch size if the model batches."""
-        arrays, rows = {}, None
+        arrays = {}
+        rows = None
         if not self.batching and values and type(values[0]) is Samples:
             if any(len(column) != 1 for column in values[0].values()):
                 raise InputError("the data has several rows, and the model does not batch. Use map().")
             values = [{name: column[0] for name, column in values[0].items()}]
         for spec, given in self.bind(values, keywords):
-            array, batched = given, self.batching and spec.name not in self.shape_inputs
+            array = given
+            batched = self.batching and spec.name not in self.shape_inputs
             try:
                 if (
                     type(array) is not np.ndarray
@@ -150,7 +155,8 @@ class Signature:
     def check(self, outputs: Mapping[str, np.ndarray], asked: Sequence[str], rows: int | None) -> None:
         """Hold a reply to the configuration, which Triton does not do for Python models."""
         for name in asked or self._outputs:
-            spec, array = self._outputs.get(name), outputs.get(name)
+            spec = self._outputs.get(name)
+            array = outputs.get(name)
             if array is None:
                 if self.decoupled or (outputs and not asked):  # a model may have outputs that it gives only sometimes
                     continue

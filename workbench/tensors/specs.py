@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import SupportsIndex, overload
 
 from ..errors import unknown
 from .shapes import Shape
+from .values import Column
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,13 @@ class Specs(tuple[TensorSpec, ...]):
     def names(self) -> list[str]:
         return [spec.name for spec in self]
 
-    def __getitem__(self, key: Any) -> Any:
+    @overload
+    def __getitem__(self, key: str | SupportsIndex) -> TensorSpec: ...
+
+    @overload
+    def __getitem__(self, key: slice) -> tuple[TensorSpec, ...]: ...
+
+    def __getitem__(self, key: str | SupportsIndex | slice) -> TensorSpec | tuple[TensorSpec, ...]:
         if not isinstance(key, str):
             return super().__getitem__(key)
         for spec in self:
@@ -46,10 +53,10 @@ class Specs(tuple[TensorSpec, ...]):
         return self.names
 
 
-class Samples(dict[str, Any]):
+class Samples(dict[str, Column]):
     """Inputs by name, read from files. Axis 0 counts rows, also for `infer` on a model that does not batch."""
 
     note = ""  # what was done to the values, such as the scaling of pixels
     names: Sequence[str] = ()  # the file of each row, where each has its own
     sequences: Sequence[range] = ()  # the rows of each stream of a perf_analyzer file
-    expected: Mapping[str, Any] = {}  # its validation data, by output name
+    expected: Mapping[str, Column] = {}  # its validation data, by output name

@@ -13,6 +13,7 @@ from .datatypes import DTYPES
 from .tables import as_pandas
 
 Buffer = bytes | bytearray | memoryview
+Column = np.ndarray | list[np.ndarray]  # rows of one shape, or of several
 
 _EXACT_UP_TO = {"BF16": 2.0**8, "FP16": 2.0**11, "FP32": 2.0**24}  # each holds every integer up to here
 
@@ -137,10 +138,14 @@ def convert(value: Any, datatype: str) -> np.ndarray:
         result = _narrow(array, datatype)
         if array.dtype.kind == "f" and dtype.kind == "f":
             bad = np.isinf(result)
-            if bad.any() and (bad := bad & np.isfinite(array)).any():
-                raise refusal(array, bad, f"is too large for {datatype}. Scale or clip the data")
-        elif (bad := _changed(array, result)).any():
-            raise refusal(array, bad, _inexact(datatype))
+            if bad.any():
+                bad &= np.isfinite(array)
+            reason = f"is too large for {datatype}. Scale or clip the data"
+        else:
+            bad = _changed(array, result)
+            reason = _inexact(datatype)
+    if bad.any():
+        raise refusal(array, bad, reason)
     return result
 
 
@@ -226,7 +231,7 @@ def utf8(array: np.ndarray) -> list[bytes]:
         pass
     for index, item in enumerate(items):
         try:
-            items[index] = item.encode() if isinstance(item, str) else bytes(item if isinstance(item, Buffer) else None)  # type: ignore[arg-type]
+            items[index] = bytes(item) if isinstance(item, Buffer) else str.encode(item)
         except (TypeError, UnicodeEncodeError):
             reason = f"is not valid text or bytes, as BYTES needs. {_how_to_make_text(item)}"
             raise _ragged(array.tolist()) or refusal(array, np.arange(array.size) == index, reason) from None
@@ -238,6 +243,6 @@ def objects(items: Sequence[Any]) -> np.ndarray:
     return np.fromiter(items, object, len(items))
 
 
-def stacked(rows: Any) -> Any:
+def stacked(rows: Column) -> Column:
     """One array if the rows agree in shape, and else a list of them."""
     return np.stack(rows) if isinstance(rows, list) and len({row.shape for row in rows}) == 1 else rows

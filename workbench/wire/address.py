@@ -50,7 +50,7 @@ class Address:
         """Without a scheme, port 8001 means gRPC and any other HTTP."""
         bare = "://" not in url
         try:
-            parts = urlsplit("//" * bare + url.strip())
+            parts = urlsplit(f"//{url.strip()}" if bare else url.strip())
             scheme = parts.scheme or ("grpc" if parts.port == 8001 else "http")
             port = parts.port or (8000 if bare else PORTS.get(scheme, 0))
             if not parts.hostname or parts.query or parts.fragment:

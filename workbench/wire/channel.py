@@ -76,14 +76,16 @@ class Channel:
         headers = _headers(address, options.get("grpc.default_authority") or server_name or address.authority)
         keep_alive = None
         if options.get("grpc.keepalive_time_ms", 0) > 0:
-            interval, timeout = options["grpc.keepalive_time_ms"], options.get("grpc.keepalive_timeout_ms", 20_000)
+            interval = options["grpc.keepalive_time_ms"]
+            timeout = options.get("grpc.keepalive_timeout_ms", 20_000)
             keep_alive = KeepAlive(interval / 1000, timeout / 1000)
         new_session = partial(GrpcSession, headers, receive_limit)
         self._pool = Pool(address, new_session, tls_context(address, "h2"), server_name, keep_alive)
 
     def request(self, path: str, parts: Sequence[Buffer], repeatable: bool = True, streams: bool = False) -> Request:
         """A call of the method `path`, whose message is the parts joined."""
-        if self._send_limit < MAX_BYTES and (size := sum(map(len, parts))) > self._send_limit:
+        size = sum(map(len, parts))
+        if self._send_limit < min(size, MAX_BYTES):
             raise InputError(f"the request has {size} bytes, past grpc.max_send_message_length.")
         return Request(messages.frame(parts, self.address.compression), repeatable, path, streams)
 

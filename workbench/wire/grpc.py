@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from google.protobuf.json_format import MessageToDict
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 from tritonclient.grpc import service_pb2
 
 from ..errors import FormatError
 from ..tensors import Buffer
 from .address import Address
 from .channel import Channel
-from .kserve import Head, KServe, Layout, request_fields
+from .kserve import LONGEST_CACHED_HEAD, Head, KServe, Layout, request_fields
 from .refusals import from_message
-from .seam import Call, Dispatcher
+from .seam import Call, Dispatcher, Parameters
 from .session import Request
 
 _SERVICE = "/inference.GRPCInferenceService/"
@@ -24,22 +24,24 @@ _INFER, _STREAM = _SERVICE + "ModelInfer", _SERVICE + "ModelStreamInfer"
 _RAW_INPUT, _RAW_OUTPUT = b"\x3a", 0x32  # the tags of raw_input_contents and raw_output_contents
 _PARAMETER = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param", bytes: "bytes_param"}
 
+Parsed = TypeVar("Parsed", bound=Message)
 
-def _typed(parameters: Mapping[str, Any]) -> dict[str, Any]:
+
+def _typed(parameters: Parameters) -> dict[str, Parameters]:
     return {
         key: {"uint64_param" if type(value) is int and value >= 2**63 else _PARAMETER[type(value)]: value}
         for key, value in parameters.items()
     }
 
 
-def _parse(message: Any, raw: Buffer) -> Any:
+def _parse(kind: type[Parsed], raw: Buffer) -> Parsed:
     try:
-        return message.FromString(bytes(raw))
+        return kind.FromString(bytes(raw))
     except DecodeError:
-        raise FormatError(f"the reply is not a valid {message.DESCRIPTOR.name}.") from None
+        raise FormatError(f"the reply is not a valid {kind.DESCRIPTOR.name}.") from None
 
 
-def _has_unknown_fields(message: Any) -> bool:
+def _has_unknown_fields(message: Message) -> bool:
     size = message.ByteSize()
     message.DiscardUnknownFields()
     return bool(message.ByteSize() != size)
@@ -47,11 +49,12 @@ def _has_unknown_fields(message: Any) -> bool:
 
 @lru_cache(maxsize=512)
 def _raw_input_tag(size: int) -> bytes:
+    """The field's tag, and its size as a varint: 7 bits a byte, with the top bit set in all but the last."""
     groups = [size >> shift & 0x7F for shift in range(0, max(size.bit_length(), 1), 7)]
     return _RAW_INPUT + bytes([*(group | 0x80 for group in groups[:-1]), groups[-1]])
 
 
-class Grpc(KServe):
+class Grpc(KServe[bytes, Buffer]):
     def __init__(self, address: Address) -> None:
         super().__init__(address)
         self._channel = Channel(address)
@@ -98,37 +101,50 @@ class Grpc(KServe):
 
 def _split(raw: Buffer) -> tuple[Head, Sequence[Buffer]]:
     """Step over the message's top-level fields to set the tensors aside; protobuf parses the rest."""
-    view, rest, buffers, at = memoryview(raw), b"", [], 0
-    start = 0  # of the fields since the last tensor
-    try:
-        while at < len(raw):
-            field, tag, size, shift = at, raw[at], 0, 0
-            if tag & 0x87 != 2:  # a field that Triton's replies do not have today
-                message = _parse(service_pb2.ModelInferResponse, raw)
-                return _head(message), list(message.raw_output_contents)
-            while raw[at := at + 1] & 0x80 and shift < 35:
-                size |= (raw[at] & 0x7F) << shift
-                shift += 7
-            size |= raw[at] << shift
-            at += 1 + size
-            if tag == _RAW_OUTPUT:
-                rest += raw[start:field]
-                buffers.append(view[at - size : at])
-                start = at
-        if at > len(raw):
-            raise IndexError
-    except IndexError:
-        raise FormatError(f"the reply is cut short after {len(raw)} bytes.") from None
-    rest += raw[start:]
-    return (_cached_head if len(rest) < 2048 else _cached_head.__wrapped__)(rest), buffers
+    view = memoryview(raw)
+    buffers = []
+    rest = b""
+    rest_start = 0  # of the fields since the last tensor
+    at = 0
+    while at < len(view):
+        tag = view[at]
+        if tag & 0x87 != 2:  # not a one-byte tag and a size, as all fields of Triton's replies have today
+            message = _parse(service_pb2.ModelInferResponse, raw)
+            return _head(message), list(message.raw_output_contents)
+        start, end = _field_content(view, at + 1)
+        if tag == _RAW_OUTPUT:
+            rest += view[rest_start:at]
+            buffers.append(view[start:end])
+            rest_start = end
+        at = end
+    rest += view[rest_start:]
+    read_head = _cached_head if len(rest) < LONGEST_CACHED_HEAD else _parsed_head
+    return read_head(rest), buffers
 
 
-def _head(message: Any) -> Head:
+def _field_content(view: memoryview, at: int) -> tuple[int, int]:
+    """The start and end of the bytes that follow the varint at `at`, which gives their number."""
+    size = 0
+    for count, byte in enumerate(view[at : at + 5]):
+        size |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            start = at + count + 1
+            if start + size <= len(view):
+                return start, start + size
+            break
+    raise FormatError(f"the reply is cut short after {len(view)} bytes.")
+
+
+def _head(message: service_pb2.ModelInferResponse) -> Head:
     outputs = tuple((output.name, output.datatype, tuple(output.shape)) for output in message.outputs)
     parameters = {key: value for key, holder in message.parameters.items() for _, value in holder.ListFields()}
-    return Head(outputs, message.id, message.model_version, parameters).checked()
+    head = Head(outputs, message.id, message.model_version, parameters)
+    head.check()
+    return head
 
 
-@lru_cache(maxsize=512)
-def _cached_head(raw: bytes) -> Head:
+def _parsed_head(raw: bytes) -> Head:
     return _head(_parse(service_pb2.ModelInferResponse, raw))
+
+
+_cached_head = lru_cache(maxsize=512)(_parsed_head)

@@ -15,7 +15,7 @@ from ..tensors import Buffer
 from . import loop, messages, refusals
 from .address import Address
 from .http1 import Http1Session, Response
-from .kserve import Head, KServe, Layout, request_fields
+from .kserve import LONGEST_CACHED_HEAD, Head, KServe, Layout, request_fields
 from .pool import Pool
 from .seam import Call, Dispatcher, only_reply
 from .session import Request
@@ -39,20 +39,25 @@ _ROUTES = {
 _WRAPPED = {"ModelConfig": "config", "RepositoryIndex": "models", "SystemSharedMemoryStatus": "regions"}
 
 
-class Http(KServe):
+class Http(KServe[tuple[bytes, bytes], Response]):
     def __init__(self, address: Address) -> None:
         super().__init__(address)
         self._pool = Pool(address, Http1Session, tls_context(address, "http/1.1"))
         host = address.authority.removesuffix(":443" if address.tls else ":80")
         headers = {"host": host, "content-type": "application/octet-stream"}
-        headers |= {"accept-encoding": address.compression} if address.compression else {}
+        if address.compression:
+            headers["accept-encoding"] = address.compression
         headers |= {name.lower(): value for name, value in address.headers.items()}
         self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
 
     def _start(self, route: str, name: str = "", version: str = "") -> str:
-        verb, _, path = route.partition(" ")
-        path = path.format(name=quote(name, safe="") + (f"/versions/{version}" if version else "")).replace("//", "/")
-        return f"{verb} {self.address.base}/{f'v2/{path}'.rstrip('/')} HTTP/1.1\r\n{self._headers}"
+        """The request line, and the headers that every request has."""
+        verb, _, template = route.partition(" ")
+        model = quote(name, safe="")
+        if version:
+            model += f"/versions/{version}"
+        path = f"v2/{template.format(name=model)}".replace("//", "/").rstrip("/")
+        return f"{verb} {self.address.base}/{path} HTTP/1.1\r\n{self._headers}"
 
     def ask(self, method: str, timeout: float | None = None, **fields: Any) -> dict[str, Any]:
         name = fields.pop("name", "") or fields.pop("model_name", "")
@@ -88,17 +93,20 @@ class Http(KServe):
             fields["parameters"]["binary_data_output"] = True
         text = json.dumps({key: value for key, value in fields.items() if value}, separators=(",", ":")).encode()
         start = self._start("POST models/{name}/infer", call.model, call.version)
-        start += f"content-encoding: {self.address.compression}\r\n" if self.address.compression else ""
+        if self.address.compression:
+            start += f"content-encoding: {self.address.compression}\r\n"
         return f"{start}inference-header-content-length: {len(text)}\r\ncontent-length: ".encode(), text
 
     def frame(self, call: Call, header: tuple[bytes, bytes], payloads: list[Buffer]) -> Request:
-        body = [header[1], *payloads]
+        http_headers, json_header = header
+        body = [json_header, *payloads]
         if self.address.compression:
             body = messages.compress(body, self.address.compression)
         size = sum(map(len, body))
-        start = b"%b%d\r\n\r\n" % (header[0], size)
-        chunks = [b"".join([start, *body])] if size < 2**16 else [start + body[0], *filter(len, body[1:])]
-        return Request(chunks, call.repeatable)
+        start = b"%b%d\r\n\r\n" % (http_headers, size)
+        if size < messages.SMALL:
+            return Request([b"".join([start, *body])], call.repeatable)
+        return Request([start + body[0], *filter(len, body[1:])], call.repeatable)
 
     def accept(self, response: Response) -> Response:
         """The reply, unpacked if it is compressed, or the error that it stands for."""
@@ -115,14 +123,16 @@ class Http(KServe):
         body = memoryview(raw.body)
         try:
             end = raw.json_length
-            head, parts = (_cached_head if end < 2048 else _head)(bytes(body[:end]))
+            read_head = _cached_head if end < LONGEST_CACHED_HEAD else _head
+            head, parts = read_head(bytes(body[:end]))
         except (ValueError, LookupError, TypeError, AttributeError) as error:
             reason = str(error) if isinstance(error, WorkbenchError) else self._page(raw)
             raise FormatError(f"the reply is not an inference result: {reason}") from None
         buffers: list[Buffer] = []
         for part in parts:
             if isinstance(part, int):
-                start, end = end, end + part
+                start = end
+                end = end + part
                 buffers.append(body[start:end])
             else:
                 buffers.append(part)
@@ -140,11 +150,11 @@ class Http(KServe):
 def _head(text: bytes) -> tuple[Head, list[int | bytes]]:
     """A reply's header and, for each output, its byte size or, if it came as JSON, its bytes."""
     fields = json.loads(text)
-    outputs, parts = fields.get("outputs", []), list[int | bytes]()
+    outputs = fields.get("outputs", [])
     described = tuple((output["name"], output["datatype"], tuple(output["shape"])) for output in outputs)
-    head = Head(
-        described, fields.get("id", ""), fields.get("model_version", ""), fields.get("parameters", {})
-    ).checked()
+    head = Head(described, fields.get("id", ""), fields.get("model_version", ""), fields.get("parameters", {}))
+    head.check()
+    parts: list[int | bytes] = []
     for output in outputs:
         size = output.get("parameters", {}).get("binary_data_size", 0)
         if type(size) is not int or size < 0:

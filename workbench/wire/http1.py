@@ -35,10 +35,12 @@ class Http1Session:
     closes_gently = False
 
     def __init__(self) -> None:
-        self.usable, self.expected = True, 0
+        self.usable = True
+        self.expected = 0
         self.exchanges: tuple[Exchange, ...] = ()
         self._unsent: deque[Buffer] = deque()
-        self._response, self._keep_alive = Response(), False
+        self._response = Response()
+        self._keep_alive = False
         self._parser = httptools.HttpResponseParser(self)
         self._scratch = np.empty(_CHUNK, np.uint8).data
         self._received = 0
@@ -48,12 +50,14 @@ class Http1Session:
         return self.usable and not self.exchanges
 
     def begin(self, exchange: Exchange) -> bool:
-        self.exchanges, self._received = (exchange,), 0
+        self.exchanges = (exchange,)
+        self._received = 0
         self._unsent.extend(exchange.request.chunks)
         return True
 
     def cancel(self, exchange: Exchange) -> None:
-        self.exchanges, self.usable = (), False
+        self.exchanges = ()
+        self.usable = False
 
     def ping(self) -> None:
         """HTTP/1.1 has no ping."""
@@ -69,7 +73,8 @@ class Http1Session:
     def received(self, count: int) -> list[Outcome]:
         if not self.exchanges:
             raise ConnectionResetError("an idle connection was closed")
-        exchange, response = self.exchanges[0], self._response
+        exchange = self.exchanges[0]
+        response = self._response
         if not count:
             self._closed_by_server()
         elif self.expected:
@@ -80,7 +85,8 @@ class Http1Session:
             self._parse(self._scratch[:count])
         if not response.complete:
             return []
-        self.exchanges, self._response = (), Response()
+        self.exchanges = ()
+        self._response = Response()
         self.usable = self._keep_alive and not self._unsent
         return [(exchange, response, True)]
 
@@ -117,11 +123,13 @@ class Http1Session:
         if length > MAX_BYTES:
             raise FormatError(f"the reply states {length} bytes, past the limit of 2 GiB.")
         response = self._response
-        have, stated = len(response.body), response.headers.get(JSON_LENGTH, b"0")
+        have = len(response.body)
+        stated = response.headers.get(JSON_LENGTH, b"0")
         skip = -int(stated) % 16 if stated.isdigit() else 0
         body = np.empty(skip + length, np.uint8).data[skip:]
         body[:have] = response.body
-        response.body, self.expected = body, length - have
+        response.body = body
+        self.expected = length - have
         self._parser = httptools.HttpResponseParser(self)  # the old one would wait for bytes that it never sees
 
     def on_header(self, name: bytes, value: bytes) -> None:

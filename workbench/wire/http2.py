@@ -45,7 +45,7 @@ class Status(NamedTuple):
 
 
 class _StateMachine(H2ConnectionStateMachine):
-    def process_input(self, input_: Any) -> Any:
+    def process_input(self, input_: ConnectionInputs) -> list[events.Event]:
         """jh2 takes a GOAWAY for the end of the connection, but the streams before it still get their replies."""
         return [] if input_ is ConnectionInputs.RECV_GOAWAY else super().process_input(input_)
 
@@ -88,7 +88,8 @@ class _Stream:
     __slots__ = ("exchange", "headers", "id", "messages", "page", "reader", "unsent")
 
     def __init__(self, id: int, exchange: Exchange, limit: int) -> None:
-        self.id, self.exchange = id, exchange
+        self.id = id
+        self.exchange = exchange
         self.unsent = deque(exchange.request.chunks)
         self.reader = MessageReader(limit)
         self.headers: dict[bytes, bytes] = {}
@@ -104,7 +105,8 @@ class GrpcSession:
     def __init__(self, headers: Headers, receive_limit: int) -> None:
         """`headers` are those of every request but `:path`, with the other pseudo-headers first."""
         self.usable = True
-        self._headers, self._receive_limit = headers, receive_limit
+        self._headers = headers
+        self._receive_limit = receive_limit
         self._http2 = _Http2()
         self._scratch = np.empty(2 * _FRAME, np.uint8).data
         self._greeted = False  # whether the server's settings have come, and with them its limit on streams
@@ -220,7 +222,8 @@ class GrpcSession:
 
     def _begin_waiting(self, outcomes: list[Outcome]) -> None:
         """Begin the calls that came before the greeting. Those that are too many go to another connection."""
-        waiting, self._calls = self._calls, {}
+        waiting = self._calls
+        self._calls = {}
         for exchange in waiting:
             if self.has_room:
                 self.begin(exchange)
@@ -228,7 +231,7 @@ class GrpcSession:
                 outcomes.append((exchange, UNPROCESSED, True))
         self.usable = self.usable and self._stream_limit > 0
 
-    def _on_goaway(self, event: Any, outcomes: list[Outcome]) -> None:
+    def _on_goaway(self, event: events.ConnectionTerminated, outcomes: list[Outcome]) -> None:
         self.usable = False
         for stream in [stream for stream in self._streams.values() if stream.id > event.last_stream_id]:
             self._end(stream, UNPROCESSED, outcomes)
@@ -278,10 +281,12 @@ class GrpcSession:
 
 def _conclusion(stream: _Stream) -> object:
     """The last outcome of a call that the server has ended."""
-    code, status = stream.headers.get(b"grpc-status", b""), stream.headers.get(b":status", b"")
+    code = stream.headers.get(b"grpc-status", b"")
+    status = stream.headers.get(b":status", b"")
     if stream.page is not None or (status != b"200" and not code):
         page = stream.page or Response()
-        page.status, page.headers = int(status) if status.isdigit() else 0, stream.headers
+        page.status = int(status) if status.isdigit() else 0
+        page.headers = stream.headers
         return page
     if not code.isdigit():
         return ConnectionLost("the reply ended with no gRPC status. A proxy may have cut it.")

@@ -26,7 +26,9 @@ class Loop(Dispatcher[Request]):
 
     def __init__(self, pool: Pool, accept: Callable[[Any], Any], timeout: float) -> None:
         self.pending = 0
-        self._pool, self._accept, self._timeout = pool, accept, timeout
+        self._pool = pool
+        self._accept = accept
+        self._timeout = timeout
         self._set = pool.take()
         self._in_flight: dict[Exchange, Connection] = {}  # oldest first, which is the order of their deadlines
         self._unwritten: set[Connection] = set()
@@ -59,7 +61,8 @@ class Loop(Dispatcher[Request]):
             self._poll(seconds)
             self._check_deadlines()
             self._write_all()
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         self.pending -= self._ended
         self._ended = 0
         self._at_rest = True
@@ -105,7 +108,8 @@ class Loop(Dispatcher[Request]):
             self._advance(self._unwritten.pop(), EVENT_WRITE)
 
     def _poll(self, seconds: float) -> None:
-        if resolving := self._set.resolving:
+        resolving = self._set.resolving
+        if resolving:
             for connection in [each for each in resolving if each.socket.lookup.result is not None]:
                 resolving.remove(connection)
                 self._advance(connection, 0)
@@ -146,7 +150,8 @@ class Loop(Dispatcher[Request]):
         self._set.watch(connection, EVENT_READ | EVENT_WRITE if data else EVENT_READ)
 
     def _read(self, connection: Connection) -> None:
-        session, socket = connection.session, connection.socket
+        session = connection.session
+        socket = connection.socket
         reads = 0
         while True:
             buffer = session.buffer()
@@ -188,9 +193,8 @@ class Loop(Dispatcher[Request]):
                 self._end(exchange, UnavailableError(f"{url} keeps refusing the request. It may be overloaded."))
             return
         try:
-            event = Event(
-                exchange.token, connection.heard_at, None if reply is END else self._accept(reply), None, last
-            )
+            accepted = None if reply is END else self._accept(reply)
+            event = Event(exchange.token, connection.heard_at, accepted, None, last)
         except WorkbenchError as error:
             event = Event(exchange.token, connection.heard_at, None, error)
         self._events.append(event)
@@ -225,7 +229,10 @@ class Loop(Dispatcher[Request]):
 
     def _check_deadlines(self) -> None:
         now = perf_counter()
-        while self._in_flight and (oldest := next(iter(self._in_flight))).deadline <= now:
+        while self._in_flight:
+            oldest = next(iter(self._in_flight))
+            if oldest.deadline > now:
+                break
             connection = self._in_flight[oldest]
             connection.session.cancel(oldest)
             if connection.socket.ready:

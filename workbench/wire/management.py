@@ -126,8 +126,10 @@ def _counts(entry: Mapping[str, Any]) -> Counter[str]:
         return int(by_outcome.get(key, {}).get(field, 0))
 
     counts = Counter({stage: read(key, "ns") for stage, key in STAGES.items()})
-    counts["total"], counts["requests"] = read("success", "ns"), read("success", "count")
-    counts["failed_total"], counts["failed"] = read("fail", "ns"), read("fail", "count")
+    counts["total"] = read("success", "ns")
+    counts["requests"] = read("success", "count")
+    counts["failed_total"] = read("fail", "ns")
+    counts["failed"] = read("fail", "count")
     counts["cache_hits"] = read("cache_hit", "count")
     counts["inferences"] = int(entry.get("inference_count", 0))
     counts["executions"] = int(entry.get("execution_count", 0))

@@ -12,7 +12,7 @@ from ..errors import FormatError, ModelError
 from ..tensors import MAX_BYTES, Buffer
 
 _PREFIX = struct.Struct(">BI")
-_SMALL = 2**16  # bytes; below this, one joined buffer costs less than several views
+SMALL = 2**16  # bytes; below this, one joined buffer costs less than several views
 
 
 def compress(parts: Sequence[Buffer], method: str) -> list[Buffer]:
@@ -38,7 +38,7 @@ def frame(parts: Sequence[Buffer], compression: str | None = None) -> list[Buffe
         parts = compress(parts, compression)
     size = sum(map(len, parts))
     prefix = _PREFIX.pack(bool(compression), size)
-    if size < _SMALL:
+    if size < SMALL:
         return [b"".join([prefix, *parts])]
     return [prefix, *filter(len, parts)]
 
@@ -58,15 +58,18 @@ class MessageReader:
 
     def feed(self, data: bytes) -> list[Buffer]:
         """The messages that these bytes complete."""
-        rest, messages = memoryview(data), []
+        rest = memoryview(data)
+        messages = []
         while rest:
             if self._missing:
-                part, rest = rest[: self._missing], rest[self._missing :]
+                part = rest[: self._missing]
+                rest = rest[self._missing :]
                 self._message[-self._missing :][: len(part)] = part
                 self._missing -= len(part)
             else:
                 wanted = _PREFIX.size - len(self._prefix)
-                self._prefix, rest = self._prefix + rest[:wanted], rest[wanted:]
+                self._prefix = self._prefix + rest[:wanted]
+                rest = rest[wanted:]
                 if len(self._prefix) < _PREFIX.size:
                     break
                 rest = self._begin(_PREFIX.unpack(self._prefix)[1], rest)
@@ -81,11 +84,13 @@ class MessageReader:
             return rest[size:]
         # The result keeps this memory. Tensors come last in a reply, so an aligned end leaves them aligned.
         skip = -size % 16
-        self._message, self._missing = np.empty(skip + size, np.uint8).data[skip:], size
+        self._message = np.empty(skip + size, np.uint8).data[skip:]
+        self._missing = size
         return rest
 
     def _finish(self) -> Buffer:
-        compressed, self._prefix = self._prefix[0], b""
+        compressed = self._prefix[0]
+        self._prefix = b""
         message: Buffer = decompress(self._message) if compressed else self._message
         self._check(len(message))
         return message

@@ -34,11 +34,13 @@ class Connection:
     """A socket, and the session that is spoken over it."""
 
     def __init__(self, socket: Socket, session: Session) -> None:
-        self.socket, self.session = socket, session
+        self.socket = socket
+        self.session = session
         self.unsent: Buffer = b""
         self.descriptor, self.events = -1, 0  # as the selector has them
         self.used = False  # whether a request has ended on it
-        self.heard_at, self.pinged_at = time.perf_counter(), 0.0
+        self.heard_at = time.perf_counter()
+        self.pinged_at = 0.0
 
     def close(self) -> None:
         if self.session.closes_gently:
@@ -54,7 +56,8 @@ class ConnectionSet:
         self.connections: set[Connection] = set()
         self.with_room: dict[Connection, None] = {}  # the one used last comes last
         self.resolving: set[Connection] = set()
-        self.closed, self.idle_since = False, 0.0
+        self.closed = False
+        self.idle_since = 0.0
         self._selector = selectors.DefaultSelector()
 
     def watch(self, connection: Connection, events: int) -> None:
@@ -114,8 +117,11 @@ class Pool:
         server_name: str = "",
         keep_alive: KeepAlive | None = None,
     ) -> None:
-        self.address, self.keep_alive = address, keep_alive
-        self._new_session, self._tls, self._server_name = new_session, tls, server_name or address.host
+        self.address = address
+        self.keep_alive = keep_alive
+        self._new_session = new_session
+        self._tls = tls
+        self._server_name = server_name or address.host
         self._lookup: Lookup | None = None
         self._idle: list[ConnectionSet] = []
         self._open: set[ConnectionSet] = set()  # idle or in use

@@ -45,7 +45,8 @@ def from_message(message: str, retryable: bool = False) -> WorkbenchError:
         return NotFoundError(text)
     if "failed to poll from model repository" in message:
         return PollFailed(text)
-    if failed := re.findall(r"version (\d+) is at UNAVAILABLE", message):
+    failed = re.findall(r"version (\d+) is at UNAVAILABLE", message)
+    if failed:
         error = LoadFailed(text)
         error.versions = tuple(sorted(set(map(int, failed))))
         return error
@@ -91,7 +92,8 @@ def _from_page(address: Address, response: Response) -> WorkbenchError:
 
 def from_status(address: Address, code: int, message: str) -> WorkbenchError:
     """The error for a gRPC status other than OK."""
-    url, message = address.url, address.redact(message)
+    url = address.url
+    message = address.redact(message)
     if code == DEADLINE_EXCEEDED:
         return DeadlineError(f"{url} gave up waiting for the answer ({message or 'no reason given'}).")
     if code in (UNAUTHENTICATED, PERMISSION_DENIED):

@@ -33,7 +33,8 @@ class Region:
     """Memory mapped here and by the server. Its file is gone once both have it, so no crash can leave one."""
 
     def __init__(self, server: Management, name: str, size: int) -> None:
-        self.name, self.size = name, size
+        self.name = name
+        self.size = size
         path = _FOLDER / name
         with files.os_errors(f"reserve {size} bytes in", _FOLDER):
             try:
@@ -55,7 +56,8 @@ class Regions:
     def __init__(self, server: Management, close_connections: Callable[[], None]) -> None:
         if not hasattr(os, "posix_fallocate") or not _FOLDER.is_dir():
             raise SetupError("shared_memory=True needs Linux, and a server on the same machine.")
-        self._server, self._close_connections = server, close_connections
+        self._server = server
+        self._close_connections = close_connections
         self._idle: list[Region] = []
         self._live: set[str] = set()  # idle or in use
         self._retired: set[str] = set()  # to be unregistered; the server refuses while a request uses one

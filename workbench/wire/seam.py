@@ -21,6 +21,7 @@ from .address import Address
 from .management import IndexEntry, Management
 
 Arrays = dict[str, np.ndarray]
+Parameters = Mapping[str, bool | int | float | str | bytes]  # of a request or a reply
 Prepared = TypeVar("Prepared")  # each kind of endpoint has its own form of a request
 Started = TypeVar("Started", contravariant=True)
 
@@ -46,7 +47,7 @@ class Reply(NamedTuple):
     outputs: Arrays
     id: str = ""
     version: str = ""
-    parameters: Mapping[str, Any] = {}
+    parameters: Parameters = {}  # noqa: RUF012  (nobody changes it)
 
 
 class Event(NamedTuple):

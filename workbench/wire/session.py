@@ -23,7 +23,9 @@ class Exchange:
     __slots__ = ("answered", "deadline", "refusals", "repeated", "request", "token")
 
     def __init__(self, request: Request, token: object, deadline: float) -> None:
-        self.request, self.token, self.deadline = request, token, deadline
+        self.request = request
+        self.token = token
+        self.deadline = deadline
         self.answered = False  # whether any part of a reply has come
         self.repeated = False  # whether it was sent again after a dropped connection
         self.refusals = 0  # how often the server has handed it back unprocessed

@@ -85,7 +85,9 @@ class _Placed:
 class _Dispatcher(Dispatcher[_Prepared]):
     def __init__(self, memory: SharedMemory, timeout: float) -> None:
         self.pending = 0
-        self._memory, self._wire, self._regions = memory, memory.wire, memory.regions
+        self._memory = memory
+        self._wire = memory.wire
+        self._regions = memory.regions
         self._inner = memory.wire.dispatcher(timeout)
         self._placed: set[_Placed] = set()
         self._events: list[Event] = []
@@ -114,7 +116,8 @@ class _Dispatcher(Dispatcher[_Prepared]):
         output_sizes = {}
         if placed.first_try and call.repeatable and not call.top_k:  # an output that has grown needs a second try
             output_sizes = self._memory.output_sizes.get(placed.prepared.key, {})
-        places, end = {}, 0
+        places = {}
+        end = 0
         for side, sizes in (("input", input_sizes), ("output", output_sizes)):
             for name, size in sizes.items():
                 places[side, name] = slice(end, end + size)
@@ -141,7 +144,8 @@ class _Dispatcher(Dispatcher[_Prepared]):
                 self._events.append(Event(placed.token, time.perf_counter(), None, reply))
             else:
                 self._events.append(Event(placed.token, time.perf_counter(), reply))
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         self.pending -= sum(event.last for event in events)
         return events
 

@@ -61,9 +61,11 @@ class Socket:
     """One TCP connection, with TLS if there is a context. Call `open` until `ready`, and then read and write."""
 
     def __init__(self, lookup: Lookup, tls: ssl.SSLContext | None, server_name: str) -> None:
-        self.lookup, self.ready = lookup, False
+        self.lookup = lookup
+        self.ready = False
         self.sock: socket.socket | None = None
-        self._tls, self._server_name = tls, server_name
+        self._tls = tls
+        self._server_name = server_name
         self._tried = 0
         self._low_water = 1
 
@@ -74,7 +76,8 @@ class Socket:
         if self.sock is None:
             return self._connect_next(None)
         if not isinstance(self.sock, ssl.SSLSocket):
-            if code := self.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
+            code = self.sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+            if code:
                 return self._connect_next(OSError(code, os.strerror(code)))
             self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if self._tls:
@@ -151,7 +154,8 @@ class Socket:
 
     def close_gently(self) -> None:
         """Close once the server has been quiet for a moment. A thread waits for that, and drops what still comes."""
-        sock, self.sock = self.sock, None
+        sock = self.sock
+        self.sock = None
         if sock is not None:
             try:
                 threading.Thread(target=_drain, args=(sock,), name="workbench-drain").start()

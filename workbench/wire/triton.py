@@ -30,7 +30,8 @@ class Triton(Service):
     management: Management
 
     def __init__(self, address: Address, shared_memory: bool = False) -> None:
-        self.address, self._shared_memory = address, shared_memory
+        self.address = address
+        self._shared_memory = shared_memory
         wire = _wire(address)
         self.management = Management(wire)
         self.inference: KServe | SharedMemory = SharedMemory(wire) if shared_memory else wire
@@ -68,12 +69,19 @@ class Triton(Service):
 class TritonEndpoint(Endpoint[Any]):
     """One model of a server, over HTTP, gRPC or shared memory."""
 
-    remote, in_flight, batch_rows = True, 8, None
+    remote = True
+    in_flight = 8
+    batch_rows = None
     management: Management
 
     def __init__(self, server: Triton, name: str, version: str) -> None:
-        self.name, self.version, self.url, self.timeout = name, version, server.address.url, server.address.timeout
-        self.management, self._server, self._inference = server.management, server, server.inference
+        self.name = name
+        self.version = version
+        self.url = server.address.url
+        self.timeout = server.address.timeout
+        self.management = server.management
+        self._server = server
+        self._inference = server.inference
 
     def __reduce__(self) -> tuple[type[TritonEndpoint], tuple[Triton, str, str]]:
         return TritonEndpoint, (self._server, self.name, self.version)

@@ -53,7 +53,8 @@ class Manager:
     """All that a client knows about its server. A pickled copy starts afresh."""
 
     def __init__(self, service: Service) -> None:
-        self.service, self.url = service, service.address.url
+        self.service = service
+        self.url = service.address.url
         self.about = ""  # the server's name and version, or why they are not known
         self.last_index: list[IndexEntry] = []
         self._own_uploads: dict[str, LoadParameters] = {}  # a server forgets them at the next load

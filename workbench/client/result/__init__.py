@@ -10,9 +10,10 @@ import numpy as np
 
 from ... import tensors
 from ..._helpers import display
-from ..._helpers.display import Shown, Table, number, preview
+from ..._helpers.display import Shown, Table, View, number, preview
 from ..._helpers.files import StrPath
-from ...errors import FormatError, InputError, unknown
+from ...errors import FormatError, InputError, names_misspelt_options, unknown
+from ...wire.seam import Parameters
 from . import saving
 from .saving import is_ragged
 
@@ -33,13 +34,17 @@ class Result(Shown, Mapping[str, np.ndarray]):
         latency_ms: float,
         request_id: str = "",
         version: str = "",
-        parameters: Mapping[str, Any] | None = None,
+        parameters: Parameters | None = None,
         *,
         datatypes: Mapping[str, str] | None = None,
     ) -> None:
-        self._outputs, self.model, self.latency_ms = outputs, model, latency_ms
+        self._outputs = outputs
+        self.model = model
+        self.latency_ms = latency_ms
         self._datatypes = datatypes or {}  # Triton's, by output name: float32 holds both FP32 and BF16
-        self.request_id, self.version, self.parameters = request_id, version, dict(parameters or ())
+        self.request_id = request_id
+        self.version = version
+        self.parameters = dict(parameters or ())
 
     def __getitem__(self, name: str) -> np.ndarray:
         try:
@@ -61,8 +66,13 @@ class Result(Shown, Mapping[str, np.ndarray]):
             raise InputError(f"model {self.model!r}: name one of the outputs {list(self)}.")
         return next(iter(self)) if name is None else name
 
+    @names_misspelt_options
     def text(self, name: str | None = None) -> np.ndarray:
-        """A BYTES output as an object array of `str`."""
+        """A BYTES output as an object array of `str`.
+
+        Args:
+            name: The output. Default: the only one.
+        """
         name = self._one(name)
 
         def decoded(array: np.ndarray) -> np.ndarray:
@@ -80,8 +90,14 @@ class Result(Shown, Mapping[str, np.ndarray]):
             ) from None
 
     def astype(self, name: str, datatype: Any) -> np.ndarray:
-        """An output in another numeric type. Floats may round; any other change of a value is an error."""
-        array, datatype = self[name], tensors.datatype_of(datatype)
+        """An output in another numeric type. Floats may round; any other change of a value is an error.
+
+        Args:
+            name: The output.
+            datatype: Triton's name for the type, such as "INT32", or a numpy dtype.
+        """
+        array = self[name]
+        datatype = tensors.datatype_of(datatype)
         try:
             if is_ragged(array):
                 return tensors.objects([tensors.convert(row, datatype) for row in array])
@@ -89,6 +105,7 @@ class Result(Shown, Mapping[str, np.ndarray]):
         except InputError as error:
             raise error.about(f"model {self.model!r}: output {name!r}") from None
 
+    @names_misspelt_options
     def labels(self, name: str | None = None) -> pd.DataFrame:
         """The answer to `infer(..., top_k=)`: for each row and rank, the class's index, label and score.
 
@@ -112,9 +129,14 @@ class Result(Shown, Mapping[str, np.ndarray]):
 
     @staticmethod
     def check_path(path: StrPath) -> Path:
-        """`path` as `save` would use it, or the error for a name that it never takes. Nothing is written."""
+        """`path` as `save` would use it, or the error for a name that it never takes. Nothing is written.
+
+        Args:
+            path: The file, as for `save`.
+        """
         return saving.check_path(path)
 
+    @names_misspelt_options
     def save(self, path: StrPath, overwrite: bool = False) -> Path:
         """Write the outputs in the format that the file's ending names, and return its path.
 
@@ -132,11 +154,16 @@ class Result(Shown, Mapping[str, np.ndarray]):
             raise error.about(f"model {self.model!r}, saving {path}") from None
         return path
 
+    @names_misspelt_options
     def preview(self, values: int = 100) -> str:
-        """The text repr, with this many values of each output."""
+        """The text repr, with more or fewer values.
+
+        Args:
+            values: How many to show of each output. Default: 100.
+        """
         return display.text(*self._view(values))
 
-    def _view(self, values: int = 6) -> tuple[Any, ...]:
+    def _view(self, values: int = 6) -> View:
         def row(name: str, array: np.ndarray) -> tuple[str, ...]:
             ragged = is_ragged(array)
             sample = array[0] if ragged else array

@@ -46,6 +46,7 @@ def read_inputs(
         format: "npy", "npz", "txt", "bin", "json" (perf_analyzer's), "records" (MindSpore's) or "image".
             Default: the file's ending.
         shapes: The shape of one row by input name, for inputs with open axes. A JSON entry's own shape comes first.
+            Default: none, and a row's shape comes from its file.
         **image_options: `mean` (default 0) and `std` (1), for values from 0 to 1, each one number or one for each
             channel; `invert` (False); `background`, the colour behind transparent pixels (none).
 
@@ -150,6 +151,7 @@ def _samples(part: Part, signature: Signature) -> Samples:
     names = [name for name in signature.inputs.names if name in part.columns] or list(part.columns)
     samples = Samples({name: tensors.stacked(part.columns[name]) for name in names})
     samples.note = " ".join(dict.fromkeys(part.notes))
-    samples.names, samples.sequences = part.names, part.sequences
+    samples.names = part.names
+    samples.sequences = part.sequences
     samples.expected = {name: tensors.stacked(rows) for name, rows in part.expected.items()}
     return samples

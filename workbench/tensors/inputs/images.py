@@ -53,7 +53,8 @@ def _layout(target: Target, spec: TensorSpec) -> Layout:
         return Layout(1, dims[0], dims[1], "HW")
     if len(dims) == 3:
         formats = target.signature.formats
-        first, last = dims[0] in _COLOURS, dims[2] in _COLOURS
+        first = dims[0] in _COLOURS
+        last = dims[2] in _COLOURS
         if first and (formats.get(spec.name) == "FORMAT_NCHW" or not last):
             return Layout(dims[0], dims[1], dims[2], "CHW")
         if last and (formats.get(spec.name) == "FORMAT_NHWC" or not first):
@@ -105,7 +106,8 @@ def _is_scaled(mean: Any, std: Any) -> bool:
 def _scaling(mean: Any, std: Any, channels: int, floats: bool) -> tuple[np.ndarray, np.ndarray]:
     wrong = InputError(f"mean= and std= need a float input, and 1 or {channels} numbers each, with no std of 0.")
     try:
-        offset, spread = np.asarray(mean, np.float32).ravel(), np.asarray(std, np.float32).ravel()
+        offset = np.asarray(mean, np.float32).ravel()
+        spread = np.asarray(std, np.float32).ravel()
     except (TypeError, ValueError):
         raise wrong from None
     if not {offset.size, spread.size} <= {1, channels} or not np.isfinite([*offset, *spread]).all() or not spread.all():
@@ -123,7 +125,8 @@ def _decode(
     floats = tensors.DTYPES[spec.datatype].kind == "f"
     offset, spread = _scaling(mean, std, layout.channels, floats)
     decoder = pixels.Decoder(layout.channels, layout.height, layout.width, background)
-    rows, names = [], []
+    rows = []
+    names = []
     for name, file in found.items():
         for image in decoder.pages(file, name):
             if invert:

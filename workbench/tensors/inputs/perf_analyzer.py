@@ -175,7 +175,8 @@ class _JsonReader:
             if "b64" in value:
                 raise FormatError(f'{spec.name!r} has both "content" and "b64". Keep one.')
             self._leave_unread(value, ("content", "shape"))
-            value, place = value["content"], (*place, "content")
+            value = value["content"]
+            place = (*place, "content")
         elif isinstance(value, dict):
             self._leave_unread(value, ("b64", "shape"))
         if isinstance(value, dict):

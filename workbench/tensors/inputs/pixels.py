@@ -30,7 +30,9 @@ class Decoder:
     def __init__(self, channels: int, height: int, width: int, background: Any) -> None:
         import PIL.Image
 
-        self.channels, self.height, self.width = channels, height, width
+        self.channels = channels
+        self.height = height
+        self.width = width
         self.background = background
         self._remarks: dict[str, dict[str, None]] = {}  # the files that each remark applies to
         if background is not None:

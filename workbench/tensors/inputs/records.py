@@ -12,7 +12,7 @@ import numpy as np
 from ... import tensors
 from ..._helpers import files
 from ..._helpers.files import StrPath
-from ...errors import FormatError, InputError
+from ...errors import FormatError, InputError, names_misspelt_options
 
 TYPES = {
     27: "BOOL",
@@ -33,7 +33,11 @@ _MAX_RANK = 32
 
 
 def read_records(path: StrPath) -> list[np.ndarray]:
-    """The tensors of the record file at `path`. Every length is checked before it is used."""
+    """The tensors of the record file at `path`. Every length is checked before it is used.
+
+    Args:
+        path: The file.
+    """
     path = files.local_path(path)
     data = memoryview(files.read_bytes(path))
     arrays: list[np.ndarray] = []
@@ -63,9 +67,16 @@ def read_records(path: StrPath) -> list[np.ndarray]:
     return arrays
 
 
+@names_misspelt_options
 def write_records(path: StrPath, arrays: Iterable[Any], overwrite: bool = False) -> Path:
-    """Write `arrays`, one record each, to `path`, and return it. Only `overwrite=True` replaces another file."""
-    path = files.local_path(path)
+    """Write a MindSpore record file, and return its path.
+
+    Args:
+        path: The file.
+        arrays: One array for each record.
+        overwrite: Whether to replace a file that has other content. Default: False.
+    """
+    path = files.file_path(path)
     if isinstance(arrays, np.ndarray) or hasattr(arrays, "keys"):
         raise InputError(f"expected a list of arrays, one for each record, got one {type(arrays).__name__}.")
     with files.atomic(path, overwrite) as scratch, scratch.open("wb") as file:
