@@ -15,7 +15,10 @@ import workbench as wb
 from .common import IDENTITY, Rows, add_python, duration, scratch, versus
 
 SIZES = {"64 B": 16, "37 kB": 9_300, "600 kB": 150_000, "19 MB": 4_750_000, "190 MB": 47_500_000}
-TARGETS = {"http": {"64 B": "2", "600 kB": "2.5", "19 MB": "5"}, "grpc": {"64 B": "1", "600 kB": "1.4", "19 MB": "1.4"}}
+TARGETS = {
+    "http": {"64 B": "2.9", "600 kB": "8", "19 MB": "4.6"},
+    "grpc": {"64 B": "1.3", "600 kB": "1.5", "19 MB": "4"},
+}
 
 
 def stock_infer(client: wb.Client, name: str, tensors: dict[str, np.ndarray], output: str) -> np.ndarray:
@@ -35,7 +38,8 @@ def rows() -> Rows:
                 yield from _calls(protocol, getattr(server, f"{protocol}_url"))
     for count in (100, 100_000, 1_000_000):
         words = np.array(["é" * (n % 7) + "word " * (n % 11) for n in range(count)], object)
-        raw, target = wb.encode_bytes(words), "2" * (count == 100_000)
+        raw = wb.encode_bytes(words)
+        target = "2" if count == 100_000 else ""
         encoders = (
             functools.partial(wb.encode_bytes, words),
             "tritonclient",

@@ -17,7 +17,7 @@ def rows() -> Rows:
         add_python(folder, "steady", FIXED_COST, [4], parameters={"ms": 10}, dynamic_batching=False)
         add_python(folder, "tiny", IDENTITY, [4], max_batch_size=64)
         with wb.serve(folder / "models") as server:
-            for protocol, target in (("http", "1.5"), ("grpc", "0.8")):
+            for protocol, target in (("http", "2"), ("grpc", "1.5")):
                 with wb.connect(getattr(server, f"{protocol}_url")) as client:
                     yield from _agreement(protocol, client)
                     yield from _peak(protocol, client, target)

@@ -36,7 +36,7 @@ def number(value: float) -> str:
 def preview(array: np.ndarray, count: int = 6) -> str:
     """The first values of an array, on one line."""
 
-    def show(item: Any) -> str:
+    def show(item: object) -> str:
         if isinstance(item, np.ndarray):
             return f"array{list(item.shape)}"
         if isinstance(item, bytes):

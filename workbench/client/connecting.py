@@ -34,7 +34,7 @@ def connect(
     key_file: StrPath | None = None,
     compression: str | None = None,
     shared_memory: bool = False,
-    channel_options: Mapping[str, Any] | Sequence[tuple[str, Any]] = (),
+    channel_options: Mapping[str, object] | Sequence[tuple[str, object]] = (),
     config: Config | None = None,
 ) -> Client:
     """Make a client of a server. It does not fail if the server is down: `client.live()` says so.

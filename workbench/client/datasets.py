@@ -69,7 +69,7 @@ class Field:
         forget(self._rows)
 
 
-def forget(column: Any) -> None:
+def forget(column: object) -> None:
     """Let go of the rows that a lazy column has fetched."""
     if isinstance(column, LazyRows | Field):
         column.forget()
@@ -95,7 +95,7 @@ def _copy(row: Any) -> Any:
     return np.array(row) if hasattr(row, "buffer_info") else row  # the standard library's array
 
 
-def as_column(value: Any) -> Any:
+def as_column(value: object) -> Any:
     """Rows that can be counted and taken by place. What is not rows at all is left for `count` to refuse."""
     if isinstance(value, (list, tuple, range, np.ndarray, LazyRows, Field, *_NOT_ROWS)):
         return value
@@ -110,14 +110,14 @@ def as_column(value: Any) -> Any:
     return [_copy(row) for row in value] if isinstance(value, Iterable) else value
 
 
-def _is_indexed(value: Any) -> bool:
+def _is_indexed(value: object) -> bool:
     if isinstance(value, Sequence):  # such as a deque, which is slow to index
         return False
     iterates_only = any(kind.__name__ == "IterableDataset" for kind in type(value).__mro__)
     return hasattr(value, "__len__") and hasattr(value, "__getitem__") and not iterates_only
 
 
-def as_values(inputs: Specs, values: Sequence[Any]) -> list[Any]:
+def as_values(inputs: Specs, values: Sequence[object]) -> list[Any]:
     """The values of a call of `map`, with one data set of dicts or tuples taken apart into a column for each input."""
     columns = [as_column(value) for value in values]
     rows = columns[0] if len(columns) == 1 else None
@@ -143,7 +143,7 @@ def as_values(inputs: Specs, values: Sequence[Any]) -> list[Any]:
     return columns
 
 
-def _input_fields(inputs: Specs, row: tuple[Any, ...]) -> int:
+def _input_fields(inputs: Specs, row: tuple[object, ...]) -> int:
     """How many fields of a tuple are inputs. One more may follow them: a label, as in a torch Dataset."""
     required = sum(not spec.optional for spec in inputs)
     if len(row) <= required or not inputs:
@@ -162,7 +162,7 @@ def _kind(field: Any) -> tuple[bool, int]:
     return isinstance(field, str | bytes), np.ndim(field)
 
 
-def count(spec: TensorSpec, column: Any) -> int:
+def count(spec: TensorSpec, column: object) -> int:
     if isinstance(column, os.PathLike) or (isinstance(column, str) and spec.datatype != "BYTES"):
         raise InputError(
             f"input {spec.name!r}: expected rows, got {column!r:.60}. For a file, pass wb.read_inputs(path, model)."
@@ -184,7 +184,7 @@ def take(column: Any, places: Any) -> Any:
     return getattr(column, "iloc", column)[places]
 
 
-def row_sizes(column: Any, datatype: str, start: int, stop: int) -> Iterator[int]:
+def row_sizes(column: object, datatype: str, start: int, stop: int) -> Iterator[int]:
     """Roughly the bytes of each row, found without converting it. Lazy rows are fetched only as they are asked for."""
     if isinstance(column, LazyRows | Field):
         rows: Any = map(column.__getitem__, range(start, stop))
@@ -195,7 +195,7 @@ def row_sizes(column: Any, datatype: str, start: int, stop: int) -> Iterator[int
     return (_size(row, unit) for row in rows)
 
 
-def _size(value: Any, unit: int) -> int:
+def _size(value: object, unit: int) -> int:
     if isinstance(value, str | bytes | bytearray):
         return unit + len(value)
     if isinstance(value, np.ndarray) and value.dtype != object:

@@ -88,7 +88,7 @@ class Model(Shown):
             raise InputError(f"{endpoint.url} has no metadata; that needs a Triton server. See .inputs and .outputs.")
         return endpoint.management.model_metadata(self.name, endpoint.version)
 
-    def infer(self, /, *inputs: Any, outputs: Names = None, timeout: float | None = None, **keywords: Any) -> Result:
+    def infer(self, /, *inputs: object, outputs: Names = None, timeout: float | None = None, **keywords: Any) -> Result:
         """Send one request, and return its reply.
 
         Args:
@@ -115,7 +115,7 @@ class Model(Shown):
         except WorkbenchError as error:
             raise error.about(f"model {self.name!r}") from error.__cause__
 
-    def _infer(self, inputs: Sequence[Any], keywords: Mapping[str, Any]) -> Result:
+    def _infer(self, inputs: Sequence[object], keywords: Mapping[str, object]) -> Result:
         caller = self._caller
         started = time.perf_counter()
         call = caller.plain
@@ -133,7 +133,7 @@ class Model(Shown):
         return self._result(raw, call, rows, started)
 
     def _split(
-        self, inputs: Sequence[Any], keywords: Mapping[str, Any], options: Sequence[str]
+        self, inputs: Sequence[object], keywords: Mapping[str, object], options: Sequence[str]
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """The keywords that are inputs, and those that are options."""
         return binding.split_keywords(self._signature.datatypes, bool(inputs), keywords, options)
@@ -153,17 +153,17 @@ class Model(Shown):
     def map(
         self,
         /,
-        *data: Any,
+        *data: object,
         outputs: Names = None,
         batch_size: int | None = None,
-        pad: Any = None,
+        pad: object = None,
         trim: mapping.Trim = None,
         concurrency: int | None = None,
         retries: int | None = None,
         timeout: float | None = None,
-        executor: Any = None,
+        executor: object = None,
         progress: bool | None = None,
-        **keywords: Any,
+        **keywords: object,
     ) -> Result:
         """Run a whole data set, whose axis 0 counts rows, and return the rows in order.
 
@@ -204,7 +204,7 @@ class Model(Shown):
             raise error.about(f"model {self.name!r}") from error.__cause__
 
     def stream(
-        self, /, *inputs: Any, outputs: Names = None, timeout: float | None = None, **keywords: Any
+        self, /, *inputs: object, outputs: Names = None, timeout: float | None = None, **keywords: object
     ) -> Iterator[Result]:
         """Send one request to a decoupled model, and yield its replies. It goes out when the first is asked for.
 

@@ -25,9 +25,9 @@ _HURRIED_SECONDS = 0.5  # after an interrupt
 class _Calls(Protocol):
     """The `Model` that sends the requests."""
 
-    def infer(self, /, *inputs: Any, **keywords: Any) -> Result: ...
+    def infer(self, /, *inputs: object, **keywords: Any) -> Result: ...
 
-    def stream(self, /, *inputs: Any, **keywords: Any) -> Iterator[Result]: ...
+    def stream(self, /, *inputs: object, **keywords: Any) -> Iterator[Result]: ...
 
 
 class _Replies(Iterator[Result]):
@@ -61,7 +61,7 @@ class ModelSequence(Shown):
         self._ended = False
         self._replies: _Replies | None = None
 
-    def infer(self, /, *inputs: Any, end: bool = False, **keywords: Any) -> Result:
+    def infer(self, /, *inputs: object, end: bool = False, **keywords: object) -> Result:
         """Send the next request, and return its reply.
 
         Args:
@@ -74,7 +74,7 @@ class ModelSequence(Shown):
         with self._sending(arrays, end):
             return self._model.infer(arrays, **options)
 
-    def stream(self, /, *inputs: Any, end: bool = False, **keywords: Any) -> Iterator[Result]:
+    def stream(self, /, *inputs: object, end: bool = False, **keywords: object) -> Iterator[Result]:
         """Send the next request to a decoupled model, and yield its replies.
 
         The next request, or the end of the block, waits until this one has ended. Unread replies are kept.
@@ -95,7 +95,7 @@ class ModelSequence(Shown):
         self._replies = _Replies(replies())
         return self._replies
 
-    def _next(self, inputs: tuple[Any, ...], end: bool, keywords: dict[str, Any]) -> tuple[Arrays, dict[str, Any]]:
+    def _next(self, inputs: tuple[object, ...], end: bool, keywords: dict[str, Any]) -> tuple[Arrays, dict[str, Any]]:
         """The arrays and the options of the next request."""
         if self._replies is not None:
             self._replies.finish()

@@ -17,7 +17,7 @@ from .tables import as_pandas
 
 
 def split_keywords(
-    inputs: Collection[str], positional: bool, keywords: Mapping[str, Any], options: Collection[str]
+    inputs: Collection[str], positional: bool, keywords: Mapping[str, object], options: Collection[str]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The keywords that are inputs, and those that are options.
 
@@ -73,14 +73,14 @@ def input_columns(inputs: Specs, columns: Sequence[Any]) -> list[str]:
     return found
 
 
-def by_place(inputs: Specs, values: Sequence[Any]) -> dict[str, Any]:
+def by_place(inputs: Specs, values: Sequence[object]) -> dict[str, Any]:
     if len(values) > len(inputs):
         raise InputError(f"expected {len(inputs)} input(s), {inputs.names}, got {len(values)}.")
     return dict(zip(inputs.names, values, strict=False))
 
 
 def by_name(
-    inputs: Specs, named: Mapping[str, Any], keywords: Mapping[str, Any] | None = None
+    inputs: Specs, named: Mapping[str, object], keywords: Mapping[str, object] | None = None
 ) -> list[tuple[TensorSpec, Any]]:
     """Each input that is given, with its value, in the model's order."""
     if keywords:
@@ -112,7 +112,7 @@ def unknown_order(inputs: Specs, fix: str) -> InputError:
 
 
 def refuse_swaps(
-    inputs: Specs, values: Sequence[Any], takes: Callable[[TensorSpec, Shape], bool], rows: bool = False
+    inputs: Specs, values: Sequence[object], takes: Callable[[TensorSpec, Shape], bool], rows: bool = False
 ) -> None:
     """Refuse values given by place that would fit the inputs in another order too.
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -71,7 +70,7 @@ def from_wire(raw: Buffer, datatype: str, shape: Sequence[int]) -> np.ndarray:
 
 
 @names_misspelt_options
-def encode(array: Any, datatype: Any = None) -> bytes:
+def encode(array: object, datatype: object = None) -> bytes:
     """The bytes that Triton expects for an array. A value that the datatype cannot hold is an error.
 
     Args:
@@ -82,7 +81,7 @@ def encode(array: Any, datatype: Any = None) -> bytes:
     return encode_bytes(array) if datatype == "BYTES" else bytes(to_wire(convert(array, datatype), datatype))
 
 
-def decode(raw: Buffer, datatype: Any, shape: Sequence[int]) -> np.ndarray:
+def decode(raw: Buffer, datatype: object, shape: Sequence[int]) -> np.ndarray:
     """The array that `raw` holds. BF16 comes back as float32, and BYTES as an object array of `bytes`.
 
     Args:
@@ -96,7 +95,7 @@ def decode(raw: Buffer, datatype: Any, shape: Sequence[int]) -> np.ndarray:
     return from_wire(octets, datatype_of(datatype), tuple(shape))
 
 
-def encode_bytes(values: Any) -> bytes:
+def encode_bytes(values: object) -> bytes:
     """Strings in the BYTES wire format: for each, a little-endian 32-bit length and then its UTF-8 bytes.
 
     Args:

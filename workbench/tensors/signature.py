@@ -64,8 +64,8 @@ class Signature:
 
     def bind(
         self,
-        values: Sequence[Any],
-        keywords: Mapping[str, Any] | None = None,
+        values: Sequence[object],
+        keywords: Mapping[str, object] | None = None,
         rows: bool = False,
         padded: bool = False,
     ) -> list[tuple[TensorSpec, Any]]:
@@ -88,7 +88,7 @@ class Signature:
             return fit_row(shape, self.dims(spec)) is not None
         return fit_request(shape, spec.shape, self.is_batched(spec.name)) is not None
 
-    def convert(self, spec: TensorSpec, value: Any) -> np.ndarray:
+    def convert(self, spec: TensorSpec, value: object) -> np.ndarray:
         array = tensors.as_array(value, spec.datatype)
         if array.size > 2**24 and spec.datatype != "BYTES":
             tensors.check_size(tensors.wire_size(array, spec.datatype))
@@ -102,7 +102,7 @@ class Signature:
         return tensors.convert(array, spec.datatype)
 
     def fit(
-        self, values: Sequence[Any], keywords: Mapping[str, Any] | None = None
+        self, values: Sequence[object], keywords: Mapping[str, object] | None = None
     ) -> tuple[dict[str, np.ndarray], int | None]:
         """The arrays of one request, and its batch size if the model batches."""
         arrays = {}

@@ -55,7 +55,7 @@ def refuse_sparse(value: object) -> None:
         raise InputError("Triton takes no sparse tensors. Pass data.to_dense().")
 
 
-def _levels(nested: Sequence[Any], count: int) -> Iterator[Sequence[Any]]:
+def _levels(nested: Sequence[object], count: int) -> Iterator[Sequence[Any]]:
     """A nested list, then the items of all its lists, and so on."""
     for level in range(count):
         if level:
@@ -63,7 +63,7 @@ def _levels(nested: Sequence[Any], count: int) -> Iterator[Sequence[Any]]:
         yield nested
 
 
-def _loses_values(nested: Sequence[Any], array: np.ndarray, datatype: str) -> bool:
+def _loses_values(nested: Sequence[object], array: np.ndarray, datatype: str) -> bool:
     """Whether `array` holds large integers of the list as floats, which may be rounded. Refuses masked values."""
     # A lone masked value has become NaN. So the numbers themselves need a look only if one is large or NaN.
     doubtful = array.dtype.kind == "f" and not np.abs(array).max(initial=0) < _EXACT_UP_TO.get(datatype, 2.0**53)
@@ -78,7 +78,7 @@ def _loses_values(nested: Sequence[Any], array: np.ndarray, datatype: str) -> bo
     return integers
 
 
-def _is_integer(part: Any) -> bool:
+def _is_integer(part: object) -> bool:
     return isinstance(part, int) or "int" in str(getattr(part, "dtype", ""))
 
 
@@ -90,7 +90,7 @@ def _masked(array: np.ndarray) -> InputError:
     return refusal(np.ma.getdata(array), np.ma.getmaskarray(array), "is masked. Fill it with .filled(value)")
 
 
-def _ragged(value: Any, path: str = "") -> InputError | None:
+def _ragged(value: object, path: str = "") -> InputError | None:
     """Name the first row of a nested list whose shape is not that of its neighbours."""
     shapes = []
     for index, row in enumerate(value if isinstance(value, list | tuple) else ()):
@@ -118,7 +118,7 @@ def refusal(array: np.ndarray, bad: Any, reason: str) -> InputError:
     return error
 
 
-def convert(value: Any, datatype: str) -> np.ndarray:
+def convert(value: object, datatype: str) -> np.ndarray:
     """`value` in a datatype. Floats may round to narrower floats; any other change of a value is an error."""
     dtype = DTYPES[datatype]
     array = as_array(value, datatype)
@@ -153,11 +153,11 @@ def _inexact(datatype: str) -> str:
     return f"does not fit {datatype} exactly. Round, clip or cast the data yourself if that is meant"
 
 
-def _is_missing(item: Any) -> bool:
+def _is_missing(item: object) -> bool:
     return item is None or type(item).__name__ in ("NAType", "NaTType") or (isinstance(item, float) and item != item)
 
 
-def _not_a_number(item: Any, datatype: str) -> str:
+def _not_a_number(item: object, datatype: str) -> str:
     if _is_missing(item):
         fix = "Fill or drop it"
     elif isinstance(item, str | bytes | os.PathLike):
@@ -167,7 +167,7 @@ def _not_a_number(item: Any, datatype: str) -> str:
     return f"is not a number, as {datatype} needs. {fix}"
 
 
-def _how_to_make_text(item: Any) -> str:
+def _how_to_make_text(item: object) -> str:
     if _is_missing(item):
         return "Fill or drop it"
     if isinstance(item, os.PathLike):
@@ -238,7 +238,7 @@ def utf8(array: np.ndarray) -> list[bytes]:
     return items
 
 
-def objects(items: Sequence[Any]) -> np.ndarray:
+def objects(items: Sequence[object]) -> np.ndarray:
     """A flat object array of these items, whatever they are."""
     return np.fromiter(items, object, len(items))
 

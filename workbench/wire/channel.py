@@ -99,7 +99,7 @@ class Channel:
             raise self._diagnose(error) from None
         return reply
 
-    def _accept(self, reply: Any) -> Any:
+    def _accept(self, reply: object) -> Any:
         if isinstance(reply, Status):
             raise refusals.from_status(self.address, *reply)
         if isinstance(reply, Response):

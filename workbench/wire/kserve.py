@@ -68,7 +68,7 @@ class KServe(ABC, Generic[Header, Raw]):
         self._header = lru_cache(maxsize=512)(self.header)
 
     @abstractmethod
-    def ask(self, method: str, timeout: float | None = None, **fields: Any) -> dict[str, Any]:
+    def ask(self, method: str, timeout: float | None = None, **fields: object) -> dict[str, Any]:
         """A management call, by its name in Triton's gRPC service. The answer is in JSON form."""
 
     @abstractmethod

@@ -6,7 +6,7 @@ import math
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -51,7 +51,7 @@ class SharedMemory:
     def dispatcher(self, timeout: float) -> Dispatcher[_Prepared]:
         return _Dispatcher(self, timeout)
 
-    def decode(self, raw: Any, call: Call) -> Reply:
+    def decode(self, raw: object, call: Call) -> Reply:
         """A plain reply was read when it came, so that its region was free again at once."""
         return raw if isinstance(raw, Reply) else self.wire.decode(raw, call)
 
@@ -166,7 +166,7 @@ class _Dispatcher(Dispatcher[_Prepared]):
             self._regions.retire(placed.region)
         return reply
 
-    def _read(self, placed: _Placed, raw: Any) -> Reply:
+    def _read(self, placed: _Placed, raw: object) -> Reply:
         head, buffers = self._wire.unpack(raw, placed.prepared.call)
         if placed.region is not None and placed.outputs:
             buffers = [

@@ -25,7 +25,7 @@ def stock_client(address: Address) -> Any:
         if address.tls:
             from gevent import ssl
 
-            def context(**_: Any) -> Any:
+            def context(**_: object) -> Any:
                 made = ssl.create_default_context(cafile=ca)
                 if cert:
                     made.load_cert_chain(cert, key)

@@ -13,7 +13,7 @@ from ...tensors.description import Description
 _UNSET: tuple[object, ...] = (0, "0", "", [], {})  # 64-bit numbers may come as text
 
 
-def _without_unset(value: Any) -> Any:
+def _without_unset(value: object) -> Any:
     """Triton's JSON lists every field that it knows, set or not."""
     if isinstance(value, dict):
         return {key: _without_unset(item) for key, item in value.items() if item not in _UNSET}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -89,7 +89,7 @@ class Result(Shown, Mapping[str, np.ndarray]):
                 f"result[{name!r}] has the bytes."
             ) from None
 
-    def astype(self, name: str, datatype: Any) -> np.ndarray:
+    def astype(self, name: str, datatype: object) -> np.ndarray:
         """An output in another numeric type. Floats may round; any other change of a value is an error.
 
         Args:

@@ -31,11 +31,11 @@ _TABLES = ("csv", "tsv", "parquet", "xlsx", "jsonl")
 
 def read_inputs(
     source: Sources,
-    model: Any,
+    model: object,
     *,
     format: str | None = None,
     shapes: Mapping[str, Iterable[int]] | None = None,
-    **image_options: Any,
+    **image_options: object,
 ) -> Samples:
     """Read files as rows for a model.
 

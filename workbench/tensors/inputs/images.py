@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -65,7 +64,9 @@ def _layout(target: Target, spec: TensorSpec) -> Layout:
     )
 
 
-def read(path: Path, target: Target, mean: Any = 0, std: Any = 1, invert: bool = False, background: Any = None) -> Part:
+def read(
+    path: Path, target: Target, mean: object = 0, std: object = 1, invert: bool = False, background: object = None
+) -> Part:
     """Float inputs get (pixel / 255 - mean) / std, integer inputs 0 to 255, and BYTES inputs the file as it is."""
     found, unread = _find(path)
     spec = target.one()
@@ -99,11 +100,11 @@ def _find(path: Path) -> tuple[dict[str, Path], list[str]]:
     return found, folders.not_read(entries.keys() - found.keys())
 
 
-def _is_scaled(mean: Any, std: Any) -> bool:
+def _is_scaled(mean: object, std: object) -> bool:
     return bool(np.any(np.asarray(mean) != 0) or np.any(np.asarray(std) != 1))
 
 
-def _scaling(mean: Any, std: Any, channels: int, floats: bool) -> tuple[np.ndarray, np.ndarray]:
+def _scaling(mean: object, std: object, channels: int, floats: bool) -> tuple[np.ndarray, np.ndarray]:
     wrong = InputError(f"mean= and std= need a float input, and 1 or {channels} numbers each, with no std of 0.")
     try:
         offset = np.asarray(mean, np.float32).ravel()
@@ -118,7 +119,13 @@ def _scaling(mean: Any, std: Any, channels: int, floats: bool) -> tuple[np.ndarr
 
 
 def _decode(
-    found: dict[str, Path], target: Target, spec: TensorSpec, mean: Any, std: Any, invert: bool, background: Any
+    found: dict[str, Path],
+    target: Target,
+    spec: TensorSpec,
+    mean: object,
+    std: object,
+    invert: bool,
+    background: object,
 ) -> Part:
     layout = _layout(target, spec)
     dims = target.dims(spec)

@@ -164,7 +164,7 @@ class _JsonReader:
                 raise error.about(_label(place)) from None
         return dict(columns)
 
-    def _tensor(self, spec: TensorSpec, value: Any, place: Place) -> np.ndarray:
+    def _tensor(self, spec: TensorSpec, value: object, place: Place) -> np.ndarray:
         """Values in a list or in Base64, alone or as the "content" beside a "shape"."""
         shape = None
         if isinstance(value, dict) and value.get("shape") is not None:
@@ -206,7 +206,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return merged
 
 
-def _is_list_of(value: Any, kind: type) -> bool:
+def _is_list_of(value: object, kind: type) -> bool:
     return isinstance(value, list) and len(value) > 0 and all(isinstance(item, kind) for item in value)
 
 
@@ -231,7 +231,7 @@ def _from_base64(value: dict[str, Any], spec: TensorSpec) -> np.ndarray:
         raise error.about(f'"b64" of {spec.name!r}') from None
 
 
-def _exact(value: Any, spec: TensorSpec) -> Any:
+def _exact(value: object, spec: TensorSpec) -> Any:
     if isinstance(value, list):
         return [_exact(item, spec) for item in value]
     try:

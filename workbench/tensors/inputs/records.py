@@ -5,7 +5,6 @@ from __future__ import annotations
 import struct
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -68,7 +67,7 @@ def read_records(path: StrPath) -> list[np.ndarray]:
 
 
 @names_misspelt_options
-def write_records(path: StrPath, arrays: Iterable[Any], overwrite: bool = False) -> Path:
+def write_records(path: StrPath, arrays: Iterable[object], overwrite: bool = False) -> Path:
     """Write a MindSpore record file, and return its path.
 
     Args:

@@ -89,7 +89,7 @@ class Target:
             where = "" if error.row is None else f", row {error.row}"
             raise error.about(f"input {spec.name!r}{where}") from None
 
-    def row(self, spec: TensorSpec, values: Any, shape: Shape | None = None) -> np.ndarray:
+    def row(self, spec: TensorSpec, values: object, shape: Shape | None = None) -> np.ndarray:
         """One sample from its values. Flat ones fill `shape`, or else the input's; nested ones are never reshaped."""
         dims = self.dims(spec) if shape is None else self.signature.dims(spec)
         try:
@@ -139,7 +139,7 @@ def as_shape(dims: Any, what: str) -> Shape:
     return tuple(map(int, sizes))
 
 
-def check_shapes(shapes: Any, signature: Signature) -> dict[str, Shape]:
+def check_shapes(shapes: object, signature: Signature) -> dict[str, Shape]:
     """The `shapes=` option, held to the model's inputs."""
     if shapes is None:
         return {}
