@@ -42,8 +42,8 @@ def _column_names(value: object) -> list[Hashable] | None:
 
 def has_names(inputs: Specs, value: object) -> bool:
     """Whether a lone value holds inputs by name. If not, a table's columns are the features of one input."""
-    if type(value) is np.ndarray:
-        return False
+    if type(value) in (np.ndarray, dict):  # the usual two, told apart quickly
+        return type(value) is dict
     names = _column_names(value)
     if names is None:
         return isinstance(value, Mapping)
@@ -52,7 +52,7 @@ def has_names(inputs: Specs, value: object) -> bool:
 
 def named_values(inputs: Specs, value: Any) -> Mapping[str, object]:
     """The inputs in a value for which `has_names` holds."""
-    names = _column_names(value)
+    names = None if type(value) is dict else _column_names(value)
     if names is None:
         mapping: Mapping[str, object] = value
         return mapping

@@ -102,21 +102,27 @@ class Grpc(KServe[bytes, Buffer]):
 def _split(raw: Buffer) -> tuple[Head, Sequence[Buffer]]:
     """Step over the message's top-level fields to set the tensors aside; protobuf parses the rest."""
     view = memoryview(raw)
+    size = len(view)
     buffers = []
     rest = b""
     rest_start = 0  # of the fields since the last tensor
     at = 0
-    while at < len(view):
+    while at < size:
         tag = view[at]
         if tag & 0x87 != 2:  # not a one-byte tag and a size, as all fields of Triton's replies have today
             message = _parse(service_pb2.ModelInferResponse, raw)
             return _head(message), list(message.raw_output_contents)
-        start, end = _field_content(view, at + 1)
+        try:
+            start, end = _field_content(view, at + 1)
+        except IndexError:
+            break
         if tag == _RAW_OUTPUT:
             rest += view[rest_start:at]
             buffers.append(view[start:end])
             rest_start = end
         at = end
+    if at != size:
+        raise FormatError(f"the reply is cut short after {size} bytes.")
     rest += view[rest_start:]
     read_head = _cached_head if len(rest) < LONGEST_CACHED_HEAD else _parsed_head
     return read_head(rest), buffers
@@ -125,14 +131,13 @@ def _split(raw: Buffer) -> tuple[Head, Sequence[Buffer]]:
 def _field_content(view: memoryview, at: int) -> tuple[int, int]:
     """The start and end of the bytes that follow the varint at `at`, which gives their number."""
     size = 0
-    for count, byte in enumerate(view[at : at + 5]):
-        size |= (byte & 0x7F) << 7 * count
-        if byte < 0x80:
-            start = at + count + 1
-            if start + size <= len(view):
-                return start, start + size
-            break
-    raise FormatError(f"the reply is cut short after {len(view)} bytes.")
+    shift = 0
+    while view[at] & 0x80 and shift < 35:
+        size |= (view[at] & 0x7F) << shift
+        shift += 7
+        at += 1
+    size |= view[at] << shift
+    return at + 1, at + 1 + size
 
 
 def _head(message: service_pb2.ModelInferResponse) -> Head:
