@@ -4,6 +4,8 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import pytest
 import zoo
 from test_lint import GOOD, found, put
@@ -134,6 +136,49 @@ def test_label_files_are_read_and_stored_clean(repo, tmp_path, raw):
     repo.add("stored", folder / "1/model.py")
     assert (repo.path / "stored/l.txt").read_bytes() == clean
     assert found(repo) == []
+
+
+def classifier(classes, output="y", **options):
+    return wb.Config.from_specs(inputs=zoo.X, outputs={output: ("FP32", [classes])}, **options)
+
+
+@pytest.mark.parametrize("output", ["y", "7"])
+@pytest.mark.parametrize("key", [int, str, np.int64])
+def test_labels_by_class_number_are_stored_in_the_order_of_the_numbers(key, output):
+    id2label = {key(number): f"class {number}" for number in sorted(range(12), key=str)}
+    for labels in (id2label, {output: id2label}):
+        config = classifier(12, output, labels=labels)
+        assert config.labels == {"labels.txt": [f"class {number}" for number in range(12)]}
+
+
+def test_a_dict_whose_keys_name_outputs_is_by_output():
+    two = wb.Config.from_specs(inputs=zoo.X, outputs={"0": ("FP32", [2]), "1": ("FP32", [2])})
+    config = two.replace(labels={"0": ["a", "b"], "1": {1: "d", 0: "c"}})
+    assert config.labels == {"labels_0.txt": ["a", "b"], "labels_1.txt": ["c", "d"]}
+    with pytest.raises(wb.ConfigError, match="say which of"):
+        two.replace(labels={0: "a", 1: "b"})
+    with pytest.raises(wb.NotFoundError, match="no output '2'"):
+        two.replace(labels={"2": ["a", "b"]})
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [
+        ({0: "a", 2: "c", 3: "d"}, "'y' have no name for class 1. Number the classes from 0 to 2"),
+        ({"1": "a", "2": "b", "3": "c"}, "no name for class 0"),
+        ({0: "a", 1: "b"}, "no name for class 2"),
+        ({-1: "none", 0: "a", 1: "b", 2: "c"}, "have the class -1"),
+        ({0: "a", "0": "b", 1: "c", 2: "d"}, "a class twice"),
+        ({"b": 1, "a": 0, "c": 2}, "from class number to name"),
+        ({"y": {"b": 1, "a": 0, "c": 2}}, "from class number to name"),
+        (pd.Series(["c", "a", "b"], [2, 0, 1]), "by place or by their index"),
+        (pd.DataFrame({"name": ["a", "b", "c"]}), "got DataFrame"),
+        ("id2label.json", "is JSON"),
+    ],
+)
+def test_labels_that_could_name_the_wrong_class_are_refused(labels, message):
+    with pytest.raises(wb.ConfigError, match=message):
+        classifier(3, labels=labels)
 
 
 def test_labels_given_as_a_list_are_clean():

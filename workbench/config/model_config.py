@@ -12,7 +12,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from .._helpers import display, files
 from .._helpers.files import StrPath
-from ..errors import ConfigError, WorkbenchError, unknown
+from ..errors import ConfigError, WorkbenchError
 from ..tensors.description import Description
 from ..tensors.signature import Signature
 from ..tensors.specs import Specs
@@ -168,24 +168,10 @@ class Config:
         config._stem, labels = self._stem, options.pop("labels", None)
         apply(config.proto, options)
         if labels is not None:
-            config._set_labels(labels)
+            contents = config.labels | label_files.attach(config.proto, labels)
+            named = {output.label_filename for output in config.proto.output}
+            config.labels = {name: lines for name, lines in contents.items() if name in named}
         return config
-
-    def _set_labels(self, labels: Any) -> None:
-        """Class names, or a file with one a line; a dict of those by output where there are several."""
-        outputs = {output.name: output for output in self.proto.output}
-        if not isinstance(labels, Mapping):
-            if len(outputs) != 1:
-                raise ConfigError(f"say which of {list(outputs)} the labels are for: labels={{output: labels}}.")
-            labels = dict.fromkeys(outputs, labels)
-        for name, lines in labels.items():
-            if name not in outputs:
-                raise unknown("output", name, outputs)
-            filename = "labels.txt" if len(outputs) == 1 else f"labels_{list(outputs).index(name)}.txt"
-            outputs[name].label_filename = filename
-            self.labels[filename] = label_files.given(lines, outputs[name])
-        named = {output.label_filename for output in self.proto.output}
-        self.labels = {name: lines for name, lines in self.labels.items() if name in named}
 
     def files(self) -> dict[str, bytes]:
         """What goes into a model folder, by its path there."""
