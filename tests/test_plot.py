@@ -1,6 +1,7 @@
 """The data behind the plots; nbval does not compare pictures."""
 
 import io
+import itertools
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -69,6 +70,35 @@ def test_latencies(http):
         axes = wb.bench(http["double"], data, requests=10, warmup=0).plot().figure.axes
         assert [len(group.get_offsets()) for group in axes[2].collections] == dots
         assert all("(ms)" in ax.get_xlabel() + ax.get_ylabel() for ax in axes)
+
+
+LEVELS = [str(2**power) for power in range(7)]
+FLAT = np.linspace(10, 11, 7)
+CLOUD = np.random.default_rng(0).normal(size=(80, 4))
+CROWDED = {
+    "histogram": lambda: wb.plot.histogram(np.linspace(4, 5, 400)),
+    "percentiles": lambda: wb.plot.percentiles({"fp32": FLAT, "a long name for a model, " * 2: 2 * FLAT}),
+    "curve": lambda: wb.plot.curve([10, 20, 30, 40, 900, 990, 1000], {"p50": FLAT, "p99": 2 * FLAT}, LEVELS, knee=4),
+    "breakdown": lambda: wb.plot.breakdown(LEVELS, {"network and client": FLAT, "compute": FLAT}),
+    "trials": lambda: wb.plot.trials(100 * FLAT, FLAT, 10.5, {"start": 0, "best": 3}),
+    "texts": lambda: wb.plot.embeddings(CLOUD, np.arange(80) % 3, texts=["A sentence of some length."] * 80),
+    "groups": lambda: wb.plot.embeddings(CLOUD, [f"intent {row}" for row in range(80)]),
+}
+
+
+@pytest.mark.parametrize("name", CROWDED)
+def test_legends_and_texts_cover_neither_the_data_nor_each_other(name):
+    ax = CROWDED[name]()
+    figure = ax.figure
+    figure.draw_without_rendering()
+    legend = ax.get_legend().get_window_extent()
+    assert not legend.overlaps(ax.bbox)
+    assert figure.bbox.contains(*legend.p0) and figure.bbox.contains(*legend.p1)
+    assert ax.bbox.width > 0.4 * figure.bbox.width and ax.bbox.height > 0.6 * figure.bbox.height
+    shown = [text for text in ax.texts if text.get_visible()]
+    boxes = [legend, *(text.get_window_extent() for text in (ax.xaxis.label, *shown))]
+    assert not any(one.overlaps(other) for one, other in itertools.combinations(boxes, 2))
+    assert len(shown) >= min(len(ax.texts), len(LEVELS))
 
 
 def test_the_diagram_of_an_ensemble(repository):

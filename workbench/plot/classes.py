@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from numbers import Real
-from typing import Any
 
 import numpy as np
 
+from ..config.labels import is_shuffled_series
 from ..errors import InputError
 from .data import as_floats, as_rows, as_table, as_text, as_texts
 
@@ -34,13 +34,13 @@ class Classes:
 class Names:
     """The name of each class index."""
 
-    def __init__(self, names: Any, count: int | None = None) -> None:
+    def __init__(self, names: object, count: int | None = None) -> None:
         self.by_index = {} if names is None else _by_index(names)
         is_list = names is not None and not isinstance(names, Mapping)
         if is_list and count is not None and len(self.by_index) != count:
             raise InputError(f"names= has {len(self.by_index)} names, and there are {count} classes. Give one each.")
 
-    def __call__(self, value: Any) -> str:
+    def __call__(self, value: str | int | np.integer) -> str:
         if not self.by_index or isinstance(value, str):
             return str(value)
         if int(value) not in self.by_index:
@@ -63,37 +63,41 @@ class Names:
         raise InputError(f"{what} has the text {stranger!r:.40}, to compare with class numbers. {fix}")
 
 
-def _by_index(names: Any) -> dict[int, str]:
+def _by_index(names: object) -> dict[int, str]:
     if isinstance(names, Mapping):
         try:
             return {int(index): as_text(name) for index, name in names.items()}
         except (TypeError, ValueError):
             raise InputError("names= takes a list in class order, or a dict from class number to name.") from None
-    if hasattr(names, "iloc"):
-        places = list(range(len(names)))
-        if list(names.index) != places and set(names.index) == set(places):
-            raise InputError("names= could go by place or by its index. Pass names.tolist() or names.to_dict().")
-    return dict(enumerate(as_texts(as_rows(list(names) if isinstance(names, str) else names, "names"), "names")))
+    if is_shuffled_series(names):
+        raise InputError("names= could go by place or by its index. Pass names.tolist() or names.to_dict().")
+    rows = as_rows(list(names) if isinstance(names, str) else names, "names")
+    return dict(enumerate(as_texts(rows, "names")))
 
 
-def compare(predictions: np.ndarray | None, labels: np.ndarray | None, names: Any) -> tuple[Any, Any, Names]:
-    """The predicted and the true classes, each None if not given, in a form in which equal classes are equal."""
-    truth = None if labels is None else read_labels(labels, "labels")
-    said = None if predictions is None else _read_predictions(predictions, truth)
-    if said is None or truth is None:
-        only = said or truth
-        if only is None:
-            return None, None, Names(None)
-        name = Names(only.names if names is None else names, only.count)
-        return (only.values, None, name) if said else (None, only.values, name)
+def compare(
+    predictions: np.ndarray | None, labels: np.ndarray | None, names: object
+) -> tuple[np.ndarray | None, np.ndarray | None, Names]:
+    """As `compare_both`, where either may be missing."""
+    if predictions is not None and labels is not None:
+        return compare_both(predictions, labels, names)
+    if predictions is not None:
+        said = _read_predictions(predictions, None)
+        return said.values, None, Names(said.names if names is None else names, said.count)
+    if labels is not None:
+        truth = read_labels(labels, "labels")
+        return None, truth.values, Names(names, truth.count)
+    return None, None, Names(None)
 
+
+def compare_both(predictions: np.ndarray, labels: np.ndarray, names: object) -> tuple[np.ndarray, np.ndarray, Names]:
+    """The predicted and the true classes, in a form in which equal classes are equal, and their names."""
+    truth = read_labels(labels, "labels")
+    said = _read_predictions(predictions, truth)
     if names is None and said.names:
         if truth.is_text:
-            return (
-                np.array([said.names.get(index, str(index)) for index in said.values], object),
-                truth.values,
-                Names(None),
-            )
+            texts = [said.names.get(index, str(index)) for index in said.values]
+            return np.array(texts, object), truth.values, Names(None)
         names = {int(index): str(index) for index in [*said.values, *truth.values]} | said.names
     if said.count and truth.count and said.count != truth.count:
         raise InputError(f"the predictions have {said.count} scores a row, and the one-hot labels {truth.count}.")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ def as_rows(value: Any, what: str) -> np.ndarray:
     return np.atleast_1d(tensors.as_array(value))
 
 
-def _stack(items: list[Any]) -> np.ndarray:
+def _stack(items: Sequence[object]) -> np.ndarray:
     """One array of vectors that agree in shape, and else an object array of the items. Images are not copied."""
     if items and all(isinstance(item, np.ndarray | list | tuple) for item in items):
         rows = [tensors.as_array(item) for item in items]
@@ -40,29 +40,40 @@ def _stack(items: list[Any]) -> np.ndarray:
     return tensors.objects(items)
 
 
-def aligned(**given: Any) -> tuple[list[Any], str]:
-    """Each argument as rows, or None, all of one length; and the end of a title, which tells of a partial result.
+def aligned(**given: object) -> tuple[dict[str, np.ndarray], str]:
+    """Each argument that is not None as rows, all of one length; and what a title should add about a partial result.
 
     A partial result picks its own rows from the other arguments.
     """
     arrays = {name: as_rows(value, name) for name, value in given.items() if value is not None}
-    partial = {name: value.rows for name, value in given.items() if is_partial(value)}
-    remark = ""
-    for rows in partial.values():
-        if not all(np.array_equal(rows, others) for others in partial.values()):
-            raise InputError(f"{list(partial)} are partial results with different rows. Run map() to its end.")
-        remark = " (partial result)"
+    rows = _shared_partial_rows(given)
+    if rows is not None:
         for name, array in arrays.items():
             if len(array) > max(len(rows), np.max(rows, initial=0)):
                 arrays[name] = array[rows]
     counts = {name: len(array) for name, array in arrays.items()}
     if len(set(counts.values())) != 1 or 0 in counts.values():
         raise InputError(f"expected one entry for each row, and at least one row, got {counts}. Axis 0 counts rows.")
-    return [arrays.get(name) for name in given], remark
+    return arrays, "" if rows is None else " (partial result)"
 
 
-def is_partial(value: Any) -> bool:
-    return isinstance(value, Mapping) and getattr(value, "rows", None) is not None
+def _shared_partial_rows(given: Mapping[str, object]) -> np.ndarray | None:
+    partial = {}
+    for name, value in given.items():
+        rows = partial_rows(value)
+        if rows is not None:
+            partial[name] = rows
+    if not partial:
+        return None
+    first, *others = partial.values()
+    if not all(np.array_equal(first, rows) for rows in others):
+        raise InputError(f"{list(partial)} are partial results with different rows. Run map() to its end.")
+    return first
+
+
+def partial_rows(value: object) -> np.ndarray | None:
+    """The rows of the data that a partial result answers, or None for any other value."""
+    return getattr(value, "rows", None) if isinstance(value, Mapping) else None
 
 
 def as_table(array: np.ndarray, what: str, expected: str) -> np.ndarray:
@@ -84,7 +95,7 @@ def as_floats(array: np.ndarray, what: str) -> np.ndarray:
         raise InputError(f"{what}: expected numbers ({error}).") from None
 
 
-def as_text(value: Any) -> str:
+def as_text(value: object) -> str:
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
 
 

@@ -9,30 +9,36 @@ from __future__ import annotations
 import itertools
 import math
 import textwrap
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from ..errors import InputError, positive
+from ..errors import InputError, names_misspelt_options, positive
 from . import classes, data
-from .canvas import BLUE, GREEN, PALETTE, RED, axes, plain
+from .canvas import BLUE, GREEN, PALETTE, RED, axes, legend_beside, legend_columns, legend_name, plain
 from .pictures import as_list, pixels
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _NAME_LENGTH = 20
 _CAPTION_LENGTH = 11  # the characters that fit above one image
 _MOST_TICKS = 30
+_MARKERS = "os^Dv"
+_MOST_GROUPS_NAMED = len(PALETTE) * len(_MARKERS)  # past it, colours and markers repeat
 
 
+@names_misspelt_options
 def images(
-    pictures: Any,
-    predictions: Any = None,
-    labels: Any = None,
+    pictures: object,
+    predictions: object = None,
+    labels: object = None,
     *,
-    names: Any = None,
+    names: object = None,
     limit: int = 40,
     columns: int = 10,
-    ax: Any = None,
-) -> Any:
+    ax: Axes | None = None,
+) -> Axes:
     """A grid of images under their predictions, with mistakes framed in red.
 
     Args:
@@ -47,23 +53,27 @@ def images(
     from matplotlib.patches import Rectangle
 
     positive(whole=True, limit=limit, columns=columns)
-    pictures = as_list(pictures)
-    (pictures, predictions, labels), remark = data.aligned(images=pictures, predictions=predictions, labels=labels)
-    said, truth, name = classes.compare(predictions, labels, names)
-    count = len(pictures)
+    if pictures is None:
+        raise InputError("expected images, got None.")
+    given, remark = data.aligned(images=as_list(pictures), predictions=predictions, labels=labels)
+    said, truth, name = classes.compare(given.get("predictions"), given.get("labels"), names)
+    count = len(given["images"])
     judged = said is not None and truth is not None
-    wrong = said != truth if judged else np.zeros(count, bool)
+    wrong = np.asarray(said != truth) if judged else np.zeros(count, bool)
     shown = np.argsort(~wrong, kind="stable")[:limit] if count > limit else np.arange(count)
 
     title = [f"{count - wrong.sum()} of {count} right"] if judged else []
     if count > limit:
         title.append(f"{limit} shown, mistakes first" if wrong.any() else f"{limit} shown")
-    captioned = truth if said is None else said
     captions = []
-    for row in shown if captioned is not None else ():
-        caption = name(captioned[row])
-        captions.append(_caption(caption, name(truth[row]) if wrong[row] else None))
-    drawn = [pixels(pictures[row], row) for row in shown]
+    for row in shown:
+        if said is not None and truth is not None and wrong[row]:
+            captions.append(_caption(name(said[row]), instead_of=name(truth[row])))
+        elif said is not None:
+            captions.append(_caption(name(said[row])))
+        elif truth is not None:
+            captions.append(_caption(name(truth[row])))
+    drawn = [pixels(given["images"][row], row) for row in shown]
 
     columns = min(columns, len(shown))
     rows = math.ceil(len(shown) / columns)
@@ -71,11 +81,13 @@ def images(
     size = (max(0.9 * columns, 2.5), 1.15 * (1 + headroom) / 1.4 * rows + 0.4)
     ax = axes(ax, size, ("; ".join(title) + remark).strip())
     for place, row in enumerate(shown):
-        x, y = place % columns * 1.1, place // columns * (1 + headroom)
+        x = place % columns * 1.1
+        y = place // columns * (1 + headroom)
         ax.imshow(drawn[place], cmap="gray", vmin=0, vmax=1, extent=(x, x + 1, y + 1, y))
         if captions:
-            style = {"color": RED, "fontweight": "bold"} if wrong[row] else {}
-            ax.text(x + 0.5, y - 0.06, captions[place], ha="center", va="bottom", fontsize=10, **style)
+            caption = ax.text(x + 0.5, y - 0.06, captions[place], ha="center", va="bottom", fontsize=10)
+            if wrong[row]:
+                caption.set(color=RED, fontweight="bold")
         if wrong[row]:
             ax.add_patch(Rectangle((x, y), 1, 1, fill=False, edgecolor=RED, linewidth=3))
     ax.set(xlim=(-0.05, columns * 1.1 - 0.05), ylim=(rows * (1 + headroom) - headroom + 0.05, 0.05 - headroom))
@@ -83,7 +95,7 @@ def images(
     return ax
 
 
-def _caption(said: str, instead_of: str | None) -> str:
+def _caption(said: str, instead_of: str | None = None) -> str:
     """A class, and the true one if that differs, in lines that do not run into the next image's."""
     caption = plain(said, _NAME_LENGTH)
     if instead_of is not None:
@@ -91,7 +103,8 @@ def _caption(said: str, instead_of: str | None) -> str:
     return textwrap.fill(caption, _CAPTION_LENGTH, break_long_words=False, break_on_hyphens=False)
 
 
-def top_k(scores: Any, k: int = 5, *, names: Any = None, label: Any = None, ax: Any = None) -> Any:
+@names_misspelt_options
+def top_k(scores: object, k: int = 5, *, names: object = None, label: object = None, ax: Axes | None = None) -> Axes:
     """The likeliest classes of one row.
 
     Args:
@@ -120,7 +133,7 @@ def top_k(scores: Any, k: int = 5, *, names: Any = None, label: Any = None, ax: 
     return ax
 
 
-def _scores_of_one_row(scores: Any) -> np.ndarray:
+def _scores_of_one_row(scores: object) -> np.ndarray:
     array = data.as_rows(scores, "scores")
     if np.squeeze(array).ndim != 1 or array.size < 2 or isinstance(array.flat[0], np.ndarray):
         raise InputError(
@@ -135,14 +148,15 @@ def _scores_of_one_row(scores: Any) -> np.ndarray:
     return values
 
 
-def _one_label(label: Any, name: classes.Names, count: int) -> int:
+def _one_label(label: object, name: classes.Names, count: int) -> int:
     truth = classes.read_labels(data.as_rows(label, "label").reshape(1, -1), "label")
     index = name.indexes(truth.values, "label") if truth.is_text else truth.values
     classes.check_range(index, count)
     return int(index[0])
 
 
-def confusion(labels: Any, predictions: Any, *, names: Any = None, ax: Any = None) -> Any:
+@names_misspelt_options
+def confusion(labels: object, predictions: object, *, names: object = None, ax: Axes | None = None) -> Axes:
     """How often each true class was given each prediction.
 
     Args:
@@ -153,8 +167,8 @@ def confusion(labels: Any, predictions: Any, *, names: Any = None, ax: Any = Non
     """
     if labels is None or predictions is None:
         raise InputError("expected both labels and predictions, got None.")
-    (labels, predictions), remark = data.aligned(labels=labels, predictions=predictions)
-    said, truth, name = classes.compare(predictions, labels, names)
+    given, remark = data.aligned(labels=labels, predictions=predictions)
+    said, truth, name = classes.compare_both(given["predictions"], given["labels"], names)
     count = len(truth)
     present, codes = np.unique(np.concatenate([truth, said]), return_inverse=True)
     counts = np.zeros((len(present), len(present)), int)
@@ -179,7 +193,9 @@ def confusion(labels: Any, predictions: Any, *, names: Any = None, ax: Any = Non
     return ax
 
 
-def _vectors(array: np.ndarray) -> np.ndarray:
+def _vectors(array: np.ndarray | None) -> np.ndarray:
+    if array is None:
+        raise InputError("expected one vector for each row, got None.")
     if array.ndim < 2 and not isinstance(array[0], np.ndarray):
         raise InputError(f"expected one vector for each row, got the shape {list(array.shape)}.")
     vectors = data.as_floats(data.as_table(array, "vectors", "one vector (pool over tokens first)"), "vectors")
@@ -189,7 +205,8 @@ def _vectors(array: np.ndarray) -> np.ndarray:
     return vectors
 
 
-def similarity(vectors: Any, texts: Any = None, *, ax: Any = None) -> Any:
+@names_misspelt_options
+def similarity(vectors: object, texts: object = None, *, ax: Axes | None = None) -> Axes:
     """The cosine similarity of every pair of rows.
 
     Args:
@@ -197,9 +214,9 @@ def similarity(vectors: Any, texts: Any = None, *, ax: Any = None) -> Any:
         texts: A name for each row, shown for up to 25 rows. Default: none.
         ax: The Axes to draw on. Default: those of a new figure.
     """
-    (array, texts), remark = data.aligned(vectors=vectors, texts=texts)
-    array = _vectors(array)
-    texts = None if texts is None else data.as_texts(texts, "texts")
+    given, remark = data.aligned(vectors=vectors, texts=texts)
+    array = _vectors(given.get("vectors"))
+    row_texts = data.as_texts(given["texts"], "texts") if "texts" in given else []
     lengths = np.linalg.norm(array, axis=1, keepdims=True)
     unit = array / np.where(lengths > 0, lengths, 1)
     scores = unit @ unit.T
@@ -208,49 +225,65 @@ def similarity(vectors: Any, texts: Any = None, *, ax: Any = None) -> Any:
     image = ax.imshow(scores, cmap="Blues", aspect="auto", vmin=min(scores.min(), 0), vmax=1)
     ax.figure.colorbar(image, ax=ax, label="cosine similarity")
 
-    row_numbers = vectors.rows if data.is_partial(vectors) else range(count)
+    row_numbers = data.partial_rows(vectors)
+    if row_numbers is None:
+        row_numbers = np.arange(count)
     places = range(0, count, 1 if count <= 25 else math.ceil(count / 10))
     ticks = [str(row_numbers[place]) for place in places]
     ax.set_xticks(places, ticks)
-    if texts is not None and count <= 25:
-        ticks = [f"{plain(text, 55)}  {tick}" for text, tick in zip(texts, ticks, strict=True)]
+    if row_texts and count <= 25:
+        ticks = [f"{plain(text, 55)}  {tick}" for text, tick in zip(row_texts, ticks, strict=True)]
     ax.set_yticks(places, ticks)
     if count <= 10:
         for (row, column), score in np.ndenumerate(scores):
             colour = "white" if score > 0.6 else "black"
-            ax.text(column, row, f"{score:z.2f}", ha="center", va="center", fontsize=8, color=colour)
+            ax.text(int(column), int(row), f"{score:z.2f}", ha="center", va="center", fontsize=8, color=colour)
     return ax
 
 
-def embeddings(vectors: Any, groups: Any = None, *, texts: Any = None, ax: Any = None) -> Any:
+@names_misspelt_options
+def embeddings(vectors: object, groups: object = None, *, texts: object = None, ax: Axes | None = None) -> Axes:
     """Vectors on their first two principal components.
 
     Args:
         vectors: One vector for each row, or a `Result`.
         groups: The group of each row, which sets its colour: any value, or a one-hot row. Default: one group.
-        texts: A text to write beside each point. Default: none.
+        texts: A text to write beside each point, where there is room for it. Default: none.
         ax: The Axes to draw on. Default: those of a new figure.
     """
-    (array, groups, texts), remark = data.aligned(vectors=vectors, groups=groups, texts=texts)
-    array = _vectors(array)
-    if groups is not None and groups.size > len(groups):
-        groups = classes.read_labels(groups, "groups").values
-    members = np.array([""] * len(array) if groups is None else data.as_texts(groups, "groups"), object)
-    texts = [] if texts is None else data.as_texts(texts, "texts")
+    from .point_labels import PointLabels
 
-    left, strengths, _ = np.linalg.svd(array - array.mean(axis=0), full_matrices=False)
+    given, remark = data.aligned(vectors=vectors, groups=groups, texts=texts)
+    array = _vectors(given.get("vectors"))
+    members = np.array(_group_names(given["groups"]) if "groups" in given else [""] * len(array), object)
+    row_texts = data.as_texts(given["texts"], "texts") if "texts" in given else []
+    distinct = list(dict.fromkeys(members))
+
+    points, shares = _principal_components(array)
+    x = f"component 1 ({shares[0]:.0%} of the variance)"
+    y = f"component 2 ({shares[1]:.0%} of the variance)"
+    named = distinct[:_MOST_GROUPS_NAMED]
+    width = 5 + 2 * max(legend_columns(map(legend_name, named)), 1)
+    ax = axes(ax, (width, 4.6), f"Embeddings in two dimensions{remark}", x, y)
+    for group, colour, marker in zip(distinct, itertools.cycle(PALETTE), itertools.cycle(_MARKERS)):
+        own = points[members == group]
+        label = legend_name(group) if group in named else None
+        ax.scatter(own[:, 0], own[:, 1], color=colour, marker=marker, s=45, label=label)
+    if row_texts:
+        PointLabels(ax, points, [plain(text, 30) for text in row_texts], font_size=8, gap=5)
+    if groups is not None:
+        legend_beside(ax, title=f"{len(named)} of {len(distinct)} groups" if named != distinct else None)
+    return ax
+
+
+def _group_names(groups: np.ndarray) -> list[str]:
+    is_one_hot = groups.size > len(groups)
+    return data.as_texts(classes.read_labels(groups, "groups").values if is_one_hot else groups, "groups")
+
+
+def _principal_components(vectors: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The rows on the first two components, and each component's share of the variance. A missing one is 0."""
+    left, strengths, _ = np.linalg.svd(vectors - vectors.mean(axis=0), full_matrices=False)
     points = np.pad(left * strengths, ((0, 0), (0, 1)))[:, :2]
     shares = np.pad(strengths**2 / (np.sum(strengths**2) or 1), (0, 1))
-    x, y = (f"component {index + 1} ({shares[index]:.0%} of the variance)" for index in (0, 1))
-    ax = axes(ax, (7, 4.6), f"Embeddings in two dimensions{remark}", x, y)
-    styles = zip(itertools.cycle(PALETTE), itertools.cycle("os^Dv"))
-    dots = {}
-    for group, (colour, marker) in zip(dict.fromkeys(members), styles, strict=False):
-        dots[group] = ax.scatter(*points[members == group].T, color=colour, marker=marker, s=45, label=plain(group))
-    for text, point in zip(texts, points, strict=False):
-        ax.annotate(plain(text, 30), point, xytext=(5, 4), textcoords="offset points", fontsize=8)
-    if groups is not None:
-        legend = ax.legend(dots.values(), [" "] * len(dots), frameon=False, loc="upper left", bbox_to_anchor=(1, 1))
-        for entry, group in zip(legend.texts, dots, strict=True):
-            entry.set_text(plain(group))  # matplotlib would leave out a name that begins with an underscore
-    return ax
+    return points, shares

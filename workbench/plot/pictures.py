@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import os
-from typing import Any
+from typing import TYPE_CHECKING, TypeGuard
 
 import numpy as np
 
@@ -13,24 +13,31 @@ from .._helpers import files
 from ..errors import FormatError, InputError
 from .data import as_floats
 
+if TYPE_CHECKING:
+    from PIL import Image
+
 _CHANNELS = (1, 3, 4)
 _LARGEST_SIDE = 512  # in pixels; a cell of the grid is smaller
 
 
-def as_list(pictures: Any) -> Any:
+def as_list(pictures: object) -> object:
     """One image that plainly is no batch, in a list; anything else as it is."""
     shape: tuple[int, ...] = getattr(pictures, "shape", ())
     is_one_array = len(shape) == 3 and shape[2] in _CHANNELS and min(shape[:2]) > max(_CHANNELS)
-    return [pictures] if is_one_array or hasattr(pictures, "getbands") else pictures
+    return [pictures] if is_one_array or _is_pillow(pictures) else pictures
 
 
-def pixels(picture: Any, row: int) -> np.ndarray:
+def _is_pillow(value: object) -> TypeGuard[Image.Image]:
+    return hasattr(value, "getbands")
+
+
+def pixels(picture: object, row: int) -> np.ndarray:
     """Height by width, or by 3 or 4 channels too, with values from 0 to 1."""
     if isinstance(picture, np.ndarray) and picture.size == 1 and picture.dtype.kind in "OSU":
         picture = picture.item()  # a row of a BYTES input
     if isinstance(picture, str | bytes | os.PathLike):
         array = _open(picture, row)
-    elif hasattr(picture, "getbands"):
+    elif _is_pillow(picture):
         array = _from_pillow(picture)
     else:
         array = _channels_last(tensors.as_array(picture))
@@ -79,7 +86,7 @@ def _open(source: str | bytes | os.PathLike[str], row: int) -> np.ndarray:
         ) from None
 
 
-def _from_pillow(image: Any) -> np.ndarray:
+def _from_pillow(image: Image.Image) -> np.ndarray:
     if image.mode[0] in "IF":  # deeper than 8 bits, which converting would clip
         return np.asarray(image)
     image = image.convert("RGBA" if image.has_transparency_data else "RGB")
