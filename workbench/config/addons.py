@@ -4,11 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
+
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from .._helpers import addons
 from .._helpers.files import StrPath
 from .faults import Fault
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 ExtraFiles = StrPath | Iterable[StrPath] | Mapping[str, StrPath]
 
@@ -25,18 +30,19 @@ class Importers(Protocol):
         self,
         folder: Path,
         model: StrPath | None,
-        config: Any,
+        config: Any,  # a Config or its path; Config's module imports this one
         files: ExtraFiles | None,
         overwrite: bool,
         options: dict[str, Any],
     ) -> tuple[Path, list[str]]:
         """The folder of the version that answers now, and what the user should be warned of."""
 
-    def remove(self, folder: Path, version: int | None) -> None: ...
+    def remove(self, folder: Path, version: int | None) -> None:
+        """Delete one version of the model in `folder`, or all of it."""
 
 
 class Lint(Protocol):
-    def ensemble_faults(self, c: Any, models: Mapping[str, Any]) -> Iterator[Fault]:
+    def ensemble_faults(self, proto: ModelConfig, models: Mapping[str, ModelConfig], /) -> Iterator[Fault]:
         """Where an ensemble's ModelConfig does not fit those of its steps."""
 
 
@@ -48,8 +54,9 @@ class Plot(Protocol):
         outputs: Sequence[str],
         *,
         title: str,
-        ax: Any,
-    ) -> Any: ...
+        ax: Axes | None,
+    ) -> Axes:
+        """A diagram of steps, each given as its name and the tensors that it takes and gives."""
 
 
 def engines() -> Engines:

@@ -3,42 +3,61 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Mapping, MutableSequence
+from typing import NamedTuple
+
+from google.protobuf.message import Message
+from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
 
 from . import fields
 
 # The file name that a server fills in for each backend.
 _USUAL_FILES = {"python": "model.py", "onnxruntime": "model.onnx", "pytorch": "model.pt", "paddle": "model.pdmodel"}
+_EMPTY = "{}"  # the value of a message that is set, but has no fields
 
 
-def _fields(message: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+class Difference(NamedTuple):
+    field: str  # a path such as `input[0].dims`
+    this: object  # None where the field is not set
+    other: object
+
+
+def _flatten(message: Message, prefix: str = "") -> dict[str, object]:
+    """The value of each field that is set, by its path."""
+    values: dict[str, object] = {}
     for field, value in message.ListFields():
         path = prefix + field.name
         if field.enum_type:
-            yield path, field.enum_type.values_by_number[value].name
+            values[path] = field.enum_type.values_by_number[value].name
         elif not field.message_type:
-            yield path, list(value) if hasattr(value, "append") else value
-        elif hasattr(value, "ListFields"):
-            yield from list(_fields(value, path + ".")) or [(path, "{}")]
+            values[path] = list(value) if isinstance(value, MutableSequence) else value
+        elif isinstance(value, Message):
+            values |= _flatten(value, f"{path}.") or {path: _EMPTY}
         else:
-            for key, item in sorted(value.items()) if hasattr(value, "items") else enumerate(value):
-                nested = hasattr(item, "ListFields")
-                yield from _fields(item, f"{path}[{key}].") if nested else [(f"{path}[{key}]", item)]
+            entries = sorted(value.items()) if isinstance(value, Mapping) else enumerate(value)
+            for key, entry in entries:
+                if isinstance(entry, Message):
+                    values |= _flatten(entry, f"{path}[{key}].")
+                else:
+                    values[f"{path}[{key}]"] = entry
+    return values
 
 
-def between(this: Any, other: Any) -> list[tuple[str, Any, Any]]:
-    """(field, this value, other value), with None for a field that is not set."""
-    left, right = dict(_fields(this)), dict(_fields(other))
-    return [
-        (path, left.get(path), right.get(path))
-        for path in left | right
-        if left.get(path) != right.get(path)
-        and not ("{}" in (left.get(path), right.get(path)) and any(p.startswith(path + ".") for p in left | right))
-    ]
+def between(this: ModelConfig, other: ModelConfig) -> list[Difference]:
+    left, right = _flatten(this), _flatten(other)
+    paths = list(left | right)
+    found = []
+    for path in paths:
+        values = (left.get(path), right.get(path))
+        # Where only one side's message is empty, the other side's fields are the differences.
+        has_fields = _EMPTY in values and any(inner.startswith(f"{path}.") for inner in paths)
+        if values[0] != values[1] and not has_fields:
+            found.append(Difference(path, *values))
+    return found
 
 
-def without_defaults(served: Any) -> Any:
+def without_defaults(served: ModelConfig) -> ModelConfig:
+    """A copy without the values that a server fills in by itself."""
     proto = copy.deepcopy(served)
     if proto.default_model_filename == _USUAL_FILES.get(fields.backend(proto)):
         proto.ClearField("default_model_filename")
@@ -62,7 +81,7 @@ def without_defaults(served: Any) -> Any:
     return proto
 
 
-def with_live(config: Any, served: Any) -> list[tuple[str, Any, Any]]:
+def with_live(config: ModelConfig, served: ModelConfig) -> list[Difference]:
     """The differences that the server's own filling in does not explain."""
     this, live = without_defaults(config), without_defaults(served)
     backend = fields.backend(this)
@@ -74,6 +93,7 @@ def with_live(config: Any, served: Any) -> list[tuple[str, Any, Any]]:
     for group, real in zip(this.instance_group, live.instance_group, strict=False):
         group.kind = group.kind or real.kind
         group.gpus[:] = list(group.gpus or real.gpus)
-        twice = backend in ("onnxruntime", "tensorflow") and real.kind == real.KIND_CPU
-        group.count = group.count or 1 + twice
+        if not group.count:
+            gets_two = backend in ("onnxruntime", "tensorflow") and real.kind == ModelInstanceGroup.KIND_CPU
+            group.count = 2 if gets_two else 1
     return between(this, live)

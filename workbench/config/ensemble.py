@@ -3,66 +3,112 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
-from tritonclient.grpc.model_config_pb2 import ModelConfig
+from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelEnsembling, ModelOutput
 
 from ..errors import ConfigError, unknown
 from . import addons
+from .fields import Tensor
 
 
-def wire(name: str, steps: Sequence[Any], wires: Mapping[str, str], outputs: Sequence[str] | None) -> Any:
+def wire(
+    name: str, steps: Sequence[ModelConfig], wires: Mapping[str, str], outputs: Sequence[str] | None
+) -> ModelConfig:
+    """The arguments are those of `Config.ensemble`."""
     if not steps or not all(step.name for step in steps):
         raise ConfigError("an ensemble needs steps, each with a name. Set one with config.replace(name=...).")
-    for key in wires.keys() - (ports := {f"{step.name}.{t.name}" for step in steps for t in step.input}):
-        raise unknown("step input", key, sorted(ports))
-    proto = ModelConfig(name=name, platform="ensemble", max_batch_size=min(step.max_batch_size for step in steps))
+    step_inputs = {f"{step.name}.{tensor.name}" for step in steps for tensor in step.input}
+    misspelt = [key for key in wires if key not in step_inputs]
+    if misspelt:
+        raise unknown("step input", misspelt[0], sorted(step_inputs))
 
-    def expose(side: Any, tensor_name: str, step: Any, tensor: Any) -> Any:
-        batch = [-1] * (step.max_batch_size > 0 and not proto.max_batch_size)
-        return side.add(name=tensor_name, data_type=tensor.data_type, dims=[*batch, *tensor.dims])
+    builder = _Builder(name, min(step.max_batch_size for step in steps), wires)
+    for step in steps:
+        builder.add_step(step)
+    builder.add_outputs(outputs)
 
-    known: dict[str, str] = {}  # the name that steps use, and the ensemble tensor that it stands for now
-    made: dict[str, tuple[Any, Any, Any]] = {}
-    used: set[str] = set()
-    for index, step in enumerate(steps):
-        entry = proto.ensemble_scheduling.step.add(model_name=step.name, model_version=-1)
-        for tensor in step.input:
-            wanted = wires.get(f"{step.name}.{tensor.name}", tensor.name)
-            if wanted not in known:
-                if index and wanted != tensor.name:
-                    raise unknown("earlier tensor", wanted, known)
-                known[wanted] = wanted
-                expose(proto.input, wanted, step, tensor).optional = tensor.optional
-            entry.input_map[tensor.name] = known[wanted]
-            used.add(known[wanted])
-        for tensor in step.output:
-            unique = tensor.name if tensor.name not in known.values() else f"{step.name}_{tensor.name}"
-            unique += f"_{index}" * (unique in made)
-            known[tensor.name] = known[f"{step.name}.{tensor.name}"] = unique
-            made[unique] = entry, step, tensor
-    for wanted in outputs or ():
-        if known.get(wanted) not in made:
-            raise unknown("step output", wanted, made)
-    chosen = [known[wanted] for wanted in outputs] if outputs else [key for key in made if key not in used]
-    for key in chosen:
-        expose(proto.output, key, *made[key][1:])
-    for key, (entry, _, tensor) in made.items():
-        if key in used or key in chosen:
-            entry.output_map[tensor.name] = key
-    _check_connected(proto)
-    for fault in addons.lint().ensemble_faults(proto, {step.name: step for step in steps}):
+    _check_connected(builder.proto)
+    fault = next(addons.lint().ensemble_faults(builder.proto, {step.name: step for step in steps}), None)
+    if fault is not None:
         raise ConfigError(f"{fault.problem} {fault.fix}")
-    return proto
+    return builder.proto
 
 
-def _check_connected(proto: Any) -> None:
+class _Source(NamedTuple):
+    """Where one of the ensemble's tensors comes from."""
+
+    entry: ModelEnsembling.Step
+    step: ModelConfig
+    output: ModelOutput
+
+
+class _Builder:
+    """An ensemble's config, made one step at a time."""
+
+    def __init__(self, name: str, max_batch_size: int, wires: Mapping[str, str]) -> None:
+        self.proto = ModelConfig(name=name, platform="ensemble", max_batch_size=max_batch_size)
+        self._wires = wires
+        self._known: dict[str, str] = {}  # for each name that steps use, the ensemble's tensor that it stands for now
+        self._sources: dict[str, _Source] = {}  # by the ensemble's tensor
+        self._taken: set[str] = set()  # the ensemble's tensors that some step takes
+
+    def add_step(self, step: ModelConfig) -> None:
+        index = len(self.proto.ensemble_scheduling.step)
+        entry = self.proto.ensemble_scheduling.step.add(model_name=step.name, model_version=-1)
+        for tensor in step.input:
+            wanted = self._wires.get(f"{step.name}.{tensor.name}", tensor.name)
+            if wanted not in self._known:
+                if index > 0 and wanted != tensor.name:
+                    raise unknown("earlier tensor", wanted, self._known)
+                self._known[wanted] = wanted
+                dims = self._dims(step, tensor)
+                self.proto.input.add(name=wanted, data_type=tensor.data_type, dims=dims, optional=tensor.optional)
+            entry.input_map[tensor.name] = self._known[wanted]
+            self._taken.add(self._known[wanted])
+        for tensor in step.output:
+            unique = tensor.name
+            if unique in self._known.values():
+                unique = f"{step.name}_{tensor.name}"
+            if unique in self._sources:
+                unique = f"{unique}_{index}"
+            self._known[tensor.name] = unique
+            self._known[f"{step.name}.{tensor.name}"] = unique
+            self._sources[unique] = _Source(entry, step, tensor)
+
+    def add_outputs(self, names: Sequence[str] | None) -> None:
+        """Return these tensors or, with no names, those that no step takes."""
+        if names:
+            missing = [name for name in names if self._known.get(name) not in self._sources]
+            if missing:
+                raise unknown("step output", missing[0], self._sources)
+            returned = [self._known[name] for name in names]
+        else:
+            returned = [name for name in self._sources if name not in self._taken]
+        for name in returned:
+            source = self._sources[name]
+            dims = self._dims(source.step, source.output)
+            self.proto.output.add(name=name, data_type=source.output.data_type, dims=dims)
+        for name, source in self._sources.items():
+            if name in self._taken or name in returned:  # Triton refuses a mapped output that goes nowhere
+                source.entry.output_map[source.output.name] = name
+
+    def _dims(self, step: ModelConfig, tensor: Tensor) -> list[int]:
+        """In an ensemble that does not batch, a step's batch axis is an axis like any other."""
+        if step.max_batch_size > 0 and not self.proto.max_batch_size:
+            return [-1, *tensor.dims]
+        return list(tensor.dims)
+
+
+def _check_connected(proto: ModelConfig) -> None:
     """Steps that share no tensor with the rest are a misspelt name far more often than a design."""
     steps = proto.ensemble_scheduling.step
     tensors = [{*step.input_map.values(), *step.output_map.values()} for step in steps]
     reached = set(tensors[0])
-    for _ in steps:
-        reached.update(*(names for names in tensors if names & reached))
+    for _ in steps:  # each round reaches one more step at least
+        for names in tensors:
+            if names & reached:
+                reached |= names
     for step, names in zip(steps, tensors, strict=True):
         if not names & reached:
             raise ConfigError(

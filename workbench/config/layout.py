@@ -36,12 +36,17 @@ def models_in(repository: Path) -> list[Path]:
 
 
 def versions_in(folder: Path) -> list[int]:
-    names = [path.name for path in folder.iterdir() if path.is_dir()] if folder.is_dir() else []
+    if not folder.is_dir():
+        return []
+    names = [path.name for path in folder.iterdir() if path.is_dir()]
     return sorted(int(name) for name in names if re.fullmatch(r"0|[1-9][0-9]*", name))
 
 
 def is_model(folder: Path) -> bool:
-    return (folder / "config.pbtxt").is_file() or (bool(versions_in(folder)) and not any(folder.glob("*/config.pbtxt")))
+    """Whether a folder is one model's, and not a repository, whose models may have numbers for names."""
+    if (folder / "config.pbtxt").is_file():
+        return True
+    return bool(versions_in(folder)) and not any(folder.glob("*/config.pbtxt"))
 
 
 def files_in(folder: Path) -> dict[str, Path]:

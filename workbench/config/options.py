@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from google.protobuf import json_format
@@ -13,31 +13,33 @@ from ..errors import ConfigError, nearest, positive
 from . import generate
 
 
-def as_dict(message: Any) -> dict[str, Any]:
+def as_dict(message: Message) -> dict[str, Any]:
     return json_format.MessageToDict(message, preserving_proto_field_name=True)
 
 
-def _plain(value: Any) -> Any:
+def _as_json(value: object) -> object:
+    """Messages, arrays and other containers as the dicts and lists that protobuf's JSON parser takes."""
     if isinstance(value, Message):
         return as_dict(value)
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _as_json(item) for key, item in value.items()}
     if hasattr(value, "tolist"):
         return value.tolist()
-    return [_plain(item) for item in value] if hasattr(value, "__iter__") and not isinstance(value, str) else value
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return [_as_json(item) for item in value]
+    return value
 
 
 def check_names(given: Iterable[str], *own: str) -> None:
     """Refuse a name that is no option, no field and none of the caller's `own` parameters."""
-    fields = ModelConfig.DESCRIPTOR.fields_by_name
-    for name in given:
-        if name not in OPTIONS and name not in fields and name not in ("labels", *own):
-            valid = dict.fromkeys([*own, *OPTIONS, "labels", *fields])
-            raise ConfigError(f"there is no option or field {name!r}. {nearest(name, valid)}")
+    valid = dict.fromkeys([*own, *OPTIONS, "labels", *ModelConfig.DESCRIPTOR.fields_by_name])
+    misspelt = [name for name in given if name not in valid]
+    if misspelt:
+        raise ConfigError(f"there is no option or field {misspelt[0]!r}. {nearest(misspelt[0], valid)}")
 
 
-def set_field(proto: Any, name: str, value: Any) -> None:
-    value = _plain(value)
+def set_field(proto: ModelConfig, name: str, value: object) -> None:
+    value = _as_json(value)
     proto.ClearField(name)
     try:
         json_format.ParseDict({name: value}, proto)
@@ -45,34 +47,48 @@ def set_field(proto: Any, name: str, value: Any) -> None:
         raise ConfigError(f"{name}={value!r:.80} is not valid: {error}") from None
 
 
-def _max_batch_size(proto: Any, size: int) -> None:
+def _max_batch_size(proto: ModelConfig, size: int) -> None:
     if list(proto.dynamic_batching.preferred_batch_size) == [proto.max_batch_size]:
         del proto.dynamic_batching.preferred_batch_size[:]  # servers fill this in, and it would block a lower limit
     set_field(proto, "max_batch_size", size)
 
 
-def _dynamic_batching(proto: Any, value: Any) -> None:
-    set_field(proto, "dynamic_batching", {} if value is True else None if value is False else value)
+def _inputs(proto: ModelConfig, specs: generate.Tensors) -> None:
+    set_field(proto, "input", generate.from_specs(specs, batches=proto.max_batch_size > 0))
 
 
-def _queue_delay(proto: Any, milliseconds: float) -> None:
+def _outputs(proto: ModelConfig, specs: generate.Tensors) -> None:
+    set_field(proto, "output", generate.from_specs(specs, batches=proto.max_batch_size > 0))
+
+
+def _dynamic_batching(proto: ModelConfig, value: object) -> None:
+    """True, False, or the fields of `dynamic_batching`."""
+    if isinstance(value, bool):
+        value = {} if value else None
+    set_field(proto, "dynamic_batching", value)
+
+
+def _queue_delay(proto: ModelConfig, milliseconds: float) -> None:
     if not proto.max_batch_size or proto.WhichOneof("scheduling_choice") not in (None, "dynamic_batching"):
         raise ConfigError("queue_delay_ms needs dynamic batching: a plain model with a max_batch_size above 0.")
     positive(queue_delay_ms=milliseconds or None)
     proto.dynamic_batching.max_queue_delay_microseconds = round(milliseconds * 1000)
 
 
-def _groups(proto: Any) -> Any:
-    return proto.instance_group or [proto.instance_group.add()]
+def _groups(proto: ModelConfig) -> Sequence[ModelInstanceGroup]:
+    """The instance groups, of which a config that has none gets one."""
+    if not proto.instance_group:
+        proto.instance_group.add()
+    return proto.instance_group
 
 
-def _instances(proto: Any, count: int) -> None:
+def _instances(proto: ModelConfig, count: int) -> None:
     positive(whole=True, instances=count)
     for group in _groups(proto):
         group.count = count
 
 
-def _gpus(proto: Any, gpus: Any) -> None:
+def _gpus(proto: ModelConfig, gpus: object) -> None:
     """True for every GPU, False for the CPU, or a list of GPU ids."""
     if not isinstance(gpus, bool | list | tuple | range):
         raise ConfigError(f"gpus is True (all), False (the CPU) or a list of GPU ids such as [0], got {gpus!r}.")
@@ -81,37 +97,51 @@ def _gpus(proto: Any, gpus: Any) -> None:
         group.gpus[:] = [] if isinstance(gpus, bool) else gpus
 
 
-def _versions(proto: Any, versions: Any) -> None:
-    """ "all", "latest", or a list of version numbers."""
-    named = {"all": {"all": {}}, "latest": {"latest": {"num_versions": 1}}}
-    if isinstance(versions, int) or (isinstance(versions, str) and versions not in named):
+def _versions(proto: ModelConfig, versions: object) -> None:
+    if not isinstance(versions, int | str):
+        set_field(proto, "version_policy", {"specific": {"versions": versions}})
+    elif versions == "all":
+        set_field(proto, "version_policy", {"all": {}})
+    elif versions == "latest":
+        set_field(proto, "version_policy", {"latest": {"num_versions": 1}})
+    else:
         raise ConfigError(f'versions is "all", "latest" or a list of version numbers, got {versions!r}.')
-    policy = named[versions] if isinstance(versions, str) else {"specific": {"versions": versions}}
-    set_field(proto, "version_policy", policy)
 
 
-def _warmup(proto: Any, on: bool) -> None:
+def _warmup(proto: ModelConfig, on: bool) -> None:
     """One request of zeros, with size 1 on open axes, before the model counts as ready."""
-    inputs = {
-        tensor.name: {"data_type": tensor.data_type, "dims": [max(dim, 1) for dim in tensor.dims], "zero_data": True}
-        for tensor in proto.input
-    }
-    set_field(proto, "model_warmup", [{"name": "zeros", "batch_size": 1, "inputs": inputs}] if on else None)
+    proto.ClearField("model_warmup")
+    if not on:
+        return
+    sample = proto.model_warmup.add(name="zeros", batch_size=1)
+    for tensor in proto.input:
+        zeros = sample.inputs[tensor.name]
+        zeros.data_type = tensor.data_type
+        zeros.dims[:] = [max(dim, 1) for dim in tensor.dims]
+        zeros.zero_data = True
 
 
-def _parameters(proto: Any, values: Mapping[str, Any] | None) -> None:
-    def wrap(value: Any) -> Any:
-        text = str(value).lower() if isinstance(value, bool) else str(value)
-        return value if isinstance(value, Mapping | Message) else {"string_value": text}
+def _parameters(proto: ModelConfig, values: Mapping[str, object] | None) -> None:
+    parameters: dict[str, object] = {}
+    for key, value in (values or {}).items():
+        if isinstance(value, Mapping | Message):  # in Triton's own form already
+            parameters[key] = value
+        elif isinstance(value, bool):
+            parameters[key] = {"string_value": "true" if value else "false"}
+        else:
+            parameters[key] = {"string_value": str(value)}
+    set_field(proto, "parameters", parameters)
 
-    set_field(proto, "parameters", {key: wrap(value) for key, value in (values or {}).items()})
+
+def _decoupled(proto: ModelConfig, on: bool) -> None:
+    set_field(proto, "model_transaction_policy", {"decoupled": True} if on else None)
 
 
 # In the order in which they apply: some read what earlier ones have set.
-OPTIONS: dict[str, Callable[[Any, Any], None]] = {
+OPTIONS: dict[str, Callable[[ModelConfig, Any], None]] = {
     "max_batch_size": _max_batch_size,
-    "inputs": lambda proto, specs: set_field(proto, "input", generate.from_specs(specs, proto.max_batch_size > 0)),
-    "outputs": lambda proto, specs: set_field(proto, "output", generate.from_specs(specs, proto.max_batch_size > 0)),
+    "inputs": _inputs,
+    "outputs": _outputs,
     "dynamic_batching": _dynamic_batching,
     "queue_delay_ms": _queue_delay,
     "instances": _instances,
@@ -119,11 +149,12 @@ OPTIONS: dict[str, Callable[[Any, Any], None]] = {
     "versions": _versions,
     "warmup": _warmup,
     "parameters": _parameters,
-    "decoupled": lambda proto, on: set_field(proto, "model_transaction_policy", {"decoupled": True} if on else None),
+    "decoupled": _decoupled,
 }
 
 
-def apply(proto: Any, options: Mapping[str, Any]) -> None:
+def apply(proto: ModelConfig, options: Mapping[str, object]) -> None:
+    """Set the fields, and then the short options, in place."""
     check_names(options)
     for name, value in options.items():
         if name not in OPTIONS:

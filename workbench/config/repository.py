@@ -5,11 +5,10 @@ from __future__ import annotations
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from .._helpers.display import Shown, Table
 from .._helpers.files import StrPath, local_path, os_errors
-from ..errors import ConfigError, WorkbenchError, WorkbenchWarning, unknown
+from ..errors import ConfigError, WorkbenchError, WorkbenchWarning, names_misspelt_options, unknown
 from . import addons, layout
 from .model_config import Config
 
@@ -24,7 +23,8 @@ class Repository(Shown):
         return str(self.path)
 
     def __iter__(self) -> Iterator[str]:
-        return iter([folder.name for folder in layout.models_in(self.path)] if self.path.is_dir() else [])
+        folders = layout.models_in(self.path) if self.path.is_dir() else []
+        return (folder.name for folder in folders)
 
     def __contains__(self, name: str) -> bool:
         with os_errors("read", self.path):
@@ -41,8 +41,13 @@ class Repository(Shown):
     def _ipython_key_completions_(self) -> list[str]:
         return list(self)
 
+    @names_misspelt_options
     def versions(self, name: str) -> list[int]:
-        """The versions of the model `name` that are on disk, served or not."""
+        """A model's versions on disk, served or not.
+
+        Args:
+            name: The model's name. One that is not there has no versions.
+        """
         return layout.versions_in(self.path / name) if name in self else []
 
     def add(
@@ -53,17 +58,24 @@ class Repository(Shown):
         config: Config | StrPath | None = None,
         files: addons.ExtraFiles | None = None,
         overwrite: bool = False,
-        **options: Any,
+        **options: object,
     ) -> Path:
-        """Store a model under `name`, make it the version that answers, and return that version's folder.
-
-        `model` is a model file, a Python file, or a folder to copy. Without one (the default), the stored files stay;
-        an ensemble has none. `files` go beside it: a list of files and folders, or a dict of them by their names
-        there (default: none). `config` is a `Config` or its path. Without it, the stored config stays if it fits,
-        and otherwise one is made as by `Config.from_model`, or `Config.from_specs` for `inputs=` and `outputs=`.
-        The options are those of `Config`. A change to a stored config needs `overwrite` (default: False).
+        """Store a model, make it the version that answers, and return that version's folder.
 
         Adding what answers already changes nothing.
+
+        Args:
+            name: The model's name, made of ASCII letters, digits and `_ . + -`.
+            model: A model file, a Python file, or a folder to copy. By default the stored files stay; an ensemble
+                has none.
+            config: A `Config` or its path. By default the stored config stays if it fits, and otherwise one is made
+                as by `Config.from_model`, or by `Config.from_specs` if `inputs` and `outputs` are given.
+            files: What goes beside the model: a list of files and folders, or a dict of them by their names there.
+                Default: none.
+            overwrite: Whether a stored config may change. Default: False.
+            **options: `example` and `dynamic_axes` as for `Config.from_model`, and those of `Config.replace`:
+                `max_batch_size`, `inputs`, `outputs`, `dynamic_batching`, `queue_delay_ms`, `instances`, `gpus`,
+                `versions`, `warmup`, `labels`, `parameters`, `decoupled`, and any ModelConfig field.
         """
         if not layout.is_model_name(name) or not layout.PLAIN_NAME.fullmatch(name):
             raise ConfigError(f"a model's name is made of ASCII letters, digits and _ . + -, got {name!r}.")
@@ -77,11 +89,16 @@ class Repository(Shown):
             warnings.warn(f"model {name!r}: {note}", WorkbenchWarning, stacklevel=2)
         return stored
 
+    @names_misspelt_options
     def remove(self, name: str, version: int | None = None) -> None:
-        """Delete one `version` of the model `name` or, with no version (the default), the whole model.
+        """Delete a model, or one of its versions.
 
         It is refused if an ensemble needs what would go, or if no version that loads would be left. A running server
         goes on serving what it has loaded.
+
+        Args:
+            name: The model's name.
+            version: The version to delete. Default: the whole model.
         """
         folder = self._folder(name)
         try:
@@ -89,6 +106,6 @@ class Repository(Shown):
         except WorkbenchError as error:
             raise error.about(f"model {name!r}") from None
 
-    def _view(self) -> tuple[Any, ...]:
+    def _view(self) -> tuple[str, Table]:
         rows = [(name, ", ".join(map(str, self.versions(name)))) for name in self]
         return f"Repository {self.path}: {len(rows)} model(s)", Table(["model", "versions"], rows)

@@ -8,17 +8,21 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .._helpers import files
 from .._helpers.files import StrPath
 from ..errors import ConfigError, ExistsError, FileError, WorkbenchError, check_options, require, unknown
 from .layout import MAX_CONFIG_BYTES
 
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
 _USUAL_OPTIONS = ("overwrite", "endpoint_url", "key", "secret", "token", "anon", "profile", "use_ssl", "client_kwargs")
+_VERSION_FOLDER = re.compile(r".+-\d+-[0-9a-fA-F]{32}")  # name, version and id
 
 
-def _load(raw: bytes, origin: StrPath) -> Any:
+def _load(raw: bytes, origin: StrPath) -> object:
     try:
         return json.loads(files.decode_text(raw, origin))
     except json.JSONDecodeError as error:
@@ -27,7 +31,7 @@ def _load(raw: bytes, origin: StrPath) -> Any:
         raise ConfigError(f"{origin} is nested too deeply to be a model's description.") from None
 
 
-def _check_storage(storage: Mapping[str, Any], remote: bool) -> None:
+def _check_storage(storage: Mapping[str, object], remote: bool) -> None:
     """Each of fsspec's file systems has options of its own, so for a URL only a near miss is surely a mistake."""
     suspects = list(storage)
     if remote:
@@ -35,49 +39,64 @@ def _check_storage(storage: Mapping[str, Any], remote: bool) -> None:
     check_options(suspects, _USUAL_OPTIONS)
 
 
-def fields(description: StrPath | Mapping[str, Any]) -> dict[str, Any]:
+def fields(description: StrPath | Mapping[str, object]) -> dict[str, object]:
     """The config's fields. Submarine's `dims` are whole shapes, so the model does not batch."""
-    content: Any = description
-    origin = "the description"
-    if not isinstance(description, Mapping):
-        origin = str(files.local_path(description))
-        content = _load(files.read_bytes(origin, MAX_CONFIG_BYTES), origin)
+    if isinstance(description, Mapping):
+        return _fields(description, "the description")
+    origin = str(files.local_path(description))
+    return _fields(_load(files.read_bytes(origin, MAX_CONFIG_BYTES), origin), origin)
 
-    def get(holder: Any, key: str, path: str) -> Any:
-        if not isinstance(holder, Mapping) or key not in holder:
-            found = f"It has {list(holder)}" if isinstance(holder, Mapping) else f"Got {holder!r:.40}, not an object"
-            raise ConfigError(f"{origin}: the key {path!r} is missing. {found}.")
-        return holder[key]
 
-    kind = get(content, "model_type", "model_type")
+def _fields(content: object, origin: str) -> dict[str, object]:
+    kind = _value(content, "model_type", origin)
     if str(kind).lower() != "pytorch":
         raise ConfigError(f"{origin}: 'model_type' is {kind!r}, and only 'pytorch' models have a Triton config.")
-    config: dict[str, Any] = {"platform": "pytorch_libtorch"}
-    for side in ("input", "output"):
-        tensors = get(content, side, side)
-        if not isinstance(tensors, list) or not tensors:
-            raise ConfigError(f'{origin}: {side!r} must be a list such as [{{"dims": [2]}}], got {tensors!r:.40}.')
-        config[side] = []
-        for index, tensor in enumerate(tensors):
-            path = f"{side}[{index}].dims"
-            dims = get(tensor, "dims", path)
-            if not (
-                isinstance(dims, list) and dims and all(type(dim) is int and (dim > 0 or dim == -1) for dim in dims)
-            ):
-                raise ConfigError(f"{origin}: {path!r} must list whole numbers above 0, or -1, got {dims!r:.40}.")
-            config[side].append({"name": f"{side.upper()}__{index}", "data_type": "TYPE_FP32", "dims": dims})
-    return config
+    return {
+        "platform": "pytorch_libtorch",
+        "input": _tensors(content, "input", origin),
+        "output": _tensors(content, "output", origin),
+    }
+
+
+def _tensors(content: object, side: str, origin: str) -> list[dict[str, object]]:
+    entries = _value(content, side, origin)
+    if not isinstance(entries, list) or not entries:
+        raise ConfigError(f'{origin}: {side!r} must be a list such as [{{"dims": [2]}}], got {entries!r:.40}.')
+    tensors = []
+    for index, entry in enumerate(entries):
+        path = f"{side}[{index}].dims"
+        dims = _value(entry, path, origin)
+        if not _are_dims(dims):
+            raise ConfigError(f"{origin}: {path!r} must list whole numbers above 0, or -1, got {dims!r:.40}.")
+        tensors.append({"name": f"{side.upper()}__{index}", "data_type": "TYPE_FP32", "dims": dims})
+    return tensors
+
+
+def _value(holder: object, path: str, origin: str) -> object:
+    """What a JSON object has under the last key of `path`."""
+    key = path.rpartition(".")[2]
+    if not isinstance(holder, Mapping):
+        raise ConfigError(f"{origin}: the key {path!r} is missing. Got {holder!r:.40}, not an object.")
+    if key not in holder:
+        raise ConfigError(f"{origin}: the key {path!r} is missing. It has {list(holder)}.")
+    return holder[key]
+
+
+def _are_dims(value: object) -> bool:
+    if not isinstance(value, list) or not value:
+        return False
+    return all(type(dim) is int and (dim > 0 or dim == -1) for dim in value)
 
 
 class Version:
     """One model version, at `registry/<name>-<version>-<id>/<name>/<version>/`."""
 
-    def __init__(self, registry: StrPath, name: str, version: int, storage: dict[str, Any]) -> None:
+    def __init__(self, registry: StrPath, name: str, version: int, storage: Mapping[str, object]) -> None:
         remote = isinstance(registry, str) and "://" in registry
         _check_storage(storage, remote)
         self._registry = str(registry if remote else files.local_path(registry))
         self._version = version
-        self._remote: Any = None
+        self._remote: AbstractFileSystem | None = None
         with self._errors():
             root = self._registry
             if remote:
@@ -85,7 +104,7 @@ class Version:
             entries = self._list(root)
             if "registry" in entries:  # the bucket was named
                 entries = self._list(entries["registry"])
-        versions = {key: match[1] for key in entries if (match := re.fullmatch(r"(.+-\d+)-[0-9a-fA-F]{32}", key))}
+        versions = {key: key.rpartition("-")[0] for key in entries if _VERSION_FOLDER.fullmatch(key)}
         found = [key for key in versions if versions[key] == f"{name}-{version}"]
         if not found:
             raise unknown("model version", f"{name}-{version}", sorted(versions.values())).about(self._registry)
@@ -115,7 +134,7 @@ class Version:
         files.check_size(self._remote.size(path) or 0, MAX_CONFIG_BYTES, path)
         return self._remote.cat_file(path)
 
-    def description(self) -> Any:
+    def description(self) -> Mapping[str, object]:
         path = f"{self._folder}/{self._version}/description.json"
         with self._errors():
             content = _load(self._read(path), path)

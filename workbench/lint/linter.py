@@ -13,6 +13,7 @@ from ..config.faults import Fault, warning
 from ..errors import FileError, FormatError
 from . import folder_rules, repository_rules, text_rules
 from .findings import Finding, Findings
+from .lines import Lines
 
 
 class _Subject:
@@ -30,7 +31,7 @@ class _Subject:
         else:
             self.proto, faults = source.parse(text)
             self.faults += faults
-        self.lines = source.Lines(text)
+        self.lines = Lines(text)
         if self.proto is not None:
             self.faults += self.lines.repeated_keys()
 

@@ -178,6 +178,7 @@ def curve(
         doubtful = points[list(flagged)]
         ax.scatter(doubtful[:, 0], doubtful[:, 1], s=90, marker="x", color=RED, zorder=3, label="flagged")
     known = [value for value in itertools.chain(*latencies.values()) if value > 0]
+    ax.set_ymargin(0.12)  # room for the names under the lowest points
     if known and max(known) > 30 * min(known):
         _use_log_scale(ax, "y")
     else:

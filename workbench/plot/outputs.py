@@ -185,7 +185,7 @@ def confusion(labels: object, predictions: object, *, names: object = None, ax: 
     ax.set_xticks(places, ticks, rotation=90 if crowded else 0)
     ax.set_yticks(places, ticks)
     if len(present) <= _MOST_TICKS:
-        for row, column in np.argwhere(counts):
+        for row, column in np.argwhere(counts).tolist():
             colour = "black" if row == column else RED
             if counts[row, column] > counts.max() / 2:
                 colour = "white"
@@ -237,7 +237,7 @@ def similarity(vectors: object, texts: object = None, *, ax: Axes | None = None)
     if count <= 10:
         for (row, column), score in np.ndenumerate(scores):
             colour = "white" if score > 0.6 else "black"
-            ax.text(int(column), int(row), f"{score:z.2f}", ha="center", va="center", fontsize=8, color=colour)
+            ax.text(column, row, f"{score:z.2f}", ha="center", va="center", fontsize=8, color=colour)
     return ax
 
 
