@@ -17,7 +17,16 @@ from ..client.client import Client
 from ..client.local_servers import LocalServer
 from ..client.model import Model
 from ..config import layout
-from ..errors import FileError, InputError, NotFoundError, SetupError, WorkbenchWarning, check_options, unknown
+from ..errors import (
+    FileError,
+    InputError,
+    NotFoundError,
+    SetupError,
+    WorkbenchWarning,
+    check_options,
+    names_misspelt_options,
+    unknown,
+)
 from ..server.process import Server, serve
 from . import building
 from .building import build, repository
@@ -47,11 +56,14 @@ _SCRATCH = "workbench-scratch"
 _server: Server | None = None
 
 
+@names_misspelt_options
 def scratch(name: str = "") -> None:
     """Work in the folder `workbench-scratch` beside the notebook. What is written there is kept.
 
-    `name` chooses a folder inside it, to keep notebooks apart (default: none). Calling this again, or after a restart,
-    leads to the same folder.
+    Calling this again, or after a restart, leads to the same folder.
+
+    Args:
+        name: A folder inside it, to keep notebooks apart. Default: none.
     """
     if not isinstance(name, str) or (name and not layout.PLAIN_NAME.fullmatch(name)):
         raise InputError(f"name must be a folder's name, made of ASCII letters, digits and _ . + -, got {name!r}.")
@@ -69,15 +81,24 @@ def tokenizer() -> Any:
     from tokenizers import Tokenizer, Truncation
 
     settings = Tokenizer.from_file(minilm("tokenizer.json"))
-    settings.padding, settings.truncation = None, Truncation(256)
+    settings.padding = None
+    settings.truncation = Truncation(256)
     return settings.compile()
 
 
+@names_misspelt_options
 def tokenize(texts: Sequence[str]) -> dict[str, list[list[int]]]:
-    """The inputs of the `bert` example, one unpadded row for each text."""
+    """The inputs of the `bert` example, one unpadded row for each text.
+
+    Args:
+        texts: The texts, or one text. Each is cut at 256 tokens.
+    """
     rows = tokenizer().encode_batch([texts] if isinstance(texts, str) else list(texts))
-    fields = dict(zip(building.TOKENS, ("ids", "attention_mask", "type_ids"), strict=True))
-    return {name: [getattr(row, field) for row in rows] for name, field in fields.items()}
+    return {
+        "input_ids": [row.ids for row in rows],
+        "attention_mask": [row.attention_mask for row in rows],
+        "token_type_ids": [row.type_ids for row in rows],
+    }
 
 
 class _LeNetOnly(Client):
@@ -102,9 +123,13 @@ def _load_text_models(server: LocalServer) -> None:
 def connect(protocol: str = "http", **options: Any) -> Client:
     """A client of the server at `WORKBENCH_URL` or, if that is not set, of a local server on the examples.
 
-    `protocol` is "http" (the default) or "grpc", and applies to the local server. `options` are those of `wb.connect`.
     `WORKBENCH_TOKEN` and `WORKBENCH_CA_FILE` go with the URL. Without access to Hugging Face the local server has
     `lenet`, and asking for `bert` or `embed` says what is missing.
+
+    Args:
+        protocol: "http" or "grpc", for the local server. Default: "http".
+        **options: As for `wb.connect`: `timeout`, `headers`, `token`, `ca_file`, `cert_file`, `key_file`,
+            `compression`, `shared_memory`, `channel_options`, `config`.
     """
     if protocol not in ("http", "grpc"):
         raise unknown("protocol", protocol, ("http", "grpc"))

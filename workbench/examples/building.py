@@ -8,13 +8,13 @@ import shutil
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypedDict
 
 from .._helpers import files
 from .._helpers.files import StrPath
 from ..config import layout
 from ..engines import kit
-from ..errors import FileError, SetupError, WorkbenchWarning
+from ..errors import FileError, SetupError, WorkbenchWarning, names_misspelt_options
 from ..server import cache
 from .hub import minilm
 from .samples import path
@@ -27,12 +27,15 @@ TEXT_MODELS = ("tokenize", "bert", "pool", "embed")
 _STEPS = Path(__file__).with_name("models")
 
 
+@names_misspelt_options
 def build(folder: StrPath, gpus: bool | Sequence[int] | None = None, overwrite: bool = False) -> Repository:
-    """Write the example repository in `folder`.
+    """Write the example repository. If MiniLM cannot be had, LeNet is written and a `SetupError` says what is missing.
 
-    `gpus` is True for GPU instances, False for CPU ones, or a list of GPU ids; by default Triton uses a GPU if it has
-    one. `overwrite` replaces configs that differ (default: refuse). If MiniLM cannot be had, LeNet is written and a
-    `SetupError` says what is missing.
+    Args:
+        folder: Where to write it.
+        gpus: True for GPU instances, False for CPU ones, or a list of GPU ids. By default Triton uses a GPU if it
+            has one.
+        overwrite: Whether to replace configs that differ. Default: False.
     """
     from ..config.repository import Repository
 
@@ -42,7 +45,12 @@ def build(folder: StrPath, gpus: bool | Sequence[int] | None = None, overwrite: 
     return repo
 
 
-def _placement(gpus: bool | Sequence[int] | None) -> dict[str, Any]:
+class _Placement(TypedDict, total=False):
+    instances: int
+    gpus: bool | Sequence[int]
+
+
+def _placement(gpus: bool | Sequence[int] | None) -> _Placement:
     return {"instances": 1} if gpus is None else {"instances": 1, "gpus": gpus}
 
 
@@ -53,7 +61,8 @@ def _add_lenet(repo: Repository, gpus: bool | Sequence[int] | None = None, overw
 def _add_text_models(repo: Repository, gpus: bool | Sequence[int] | None = None, overwrite: bool = False) -> None:
     from ..config.model_config import Config
 
-    weights, vocabulary = minilm(), minilm("tokenizer.json")
+    weights = minilm()
+    vocabulary = minilm("tokenizer.json")
     pooled = {"last_hidden_state": ("FP32", [-1, 384]), "attention_mask": TOKENS["attention_mask"]}
     tokenize = Config.from_specs("tokenize", inputs={"text": ("BYTES", [1])}, outputs=TOKENS, gpus=False)
     bert = Config.from_model(weights, name="bert", **_placement(gpus))

@@ -8,15 +8,19 @@ import sys
 from typing import Any
 
 from .._helpers import files
-from ..errors import InputError
+from ..errors import InputError, names_misspelt_options
 from ..wire.address import Address
 
 
+@names_misspelt_options
 def credentials(url: str) -> dict[str, Any]:
-    """The `token` and `ca_file` options of `wb.connect` for `url`, from `WORKBENCH_TOKEN` and `WORKBENCH_CA_FILE`.
+    """The `token` and `ca_file` options of `wb.connect`, from `WORKBENCH_TOKEN` and `WORKBENCH_CA_FILE`.
 
     If `WORKBENCH_URL` is set, they are for its host alone. Without TLS, the token goes only to loopback or to that
     very URL, and the CA file is not used. A token that is held back is reported on standard error.
+
+    Args:
+        url: The server that is to be called.
     """
     token = os.environ.get("WORKBENCH_TOKEN") or None
     ca_file = os.environ.get("WORKBENCH_CA_FILE") or None

@@ -7,16 +7,18 @@ import warnings
 from pathlib import Path
 
 from .._helpers import files
-from ..errors import FileError, SetupError
+from ..errors import FileError, SetupError, names_misspelt_options
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
 _ANSWER_SECONDS = 5
 
 
+@names_misspelt_options
 def minilm(name: str = "onnx/model.onnx") -> Path:
     """A file of MiniLM, from `WORKBENCH_MINILM` if that folder is set, else from Hugging Face or its cache.
 
-    `name` is the file's path in the model's repository (default: the ONNX network).
+    Args:
+        name: The file's path in the model's repository. Default: the ONNX network.
     """
     folder = os.environ.get("WORKBENCH_MINILM")
     if folder:

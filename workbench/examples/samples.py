@@ -7,18 +7,28 @@ from pathlib import Path
 import numpy as np
 
 from .._helpers import files
-from ..errors import unknown
+from ..errors import names_misspelt_options, unknown
 
 _HERE = Path(__file__).parent
 
 
+@names_misspelt_options
 def shipped(folder: str) -> Path:
-    """`data` or `notebooks`: inside an installed package, or at the top of a checkout."""
+    """A folder that comes with the workbench: inside an installed package, or at the top of a checkout.
+
+    Args:
+        folder: "data" or "notebooks".
+    """
     return _HERE / folder if (_HERE / folder).is_dir() else _HERE.parents[1] / folder
 
 
+@names_misspelt_options
 def path(name: str) -> Path:
-    """A sample file, such as "lenet.onnx" or "sentences.txt"."""
+    """The path of a sample file.
+
+    Args:
+        name: Its name, such as "lenet.onnx" or "sentences.txt".
+    """
     file = shipped("data") / name
     if not file.exists():
         raise unknown("sample file", name, sorted(entry.name for entry in shipped("data").iterdir()))

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from typing import Any
+
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from ..config.faults import Fault, Faults, warning
 from ..config.fields import backend, model_dims, tensors, type_name
 from ..errors import nearest
 
 _ACCELERATORS = {"gpu_execution_accelerator": ("tensorrt", "cuda"), "cpu_execution_accelerator": ("openvino",)}
+_INDEXED = re.compile(r".*?__\d+")  # PyTorch's <name>__<index>
 _PRECISIONS = ("FP32", "FP16", "BF16", "INT8")
 _TENSORRT_PARAMETERS = (
     "int8_calibration_table_name",
@@ -48,23 +50,23 @@ _TENSORRT_PARAMETERS = (
 )
 
 
-def onnxruntime(c: Any) -> Faults:
-    if backend(c) != "onnxruntime":
+def onnxruntime(proto: ModelConfig) -> Faults:
+    if backend(proto) != "onnxruntime":
         return
-    for index, t in enumerate(c.input):
-        if t.optional and (c.max_batch_size > 0 or t.allow_ragged_batch):
-            problem = f"Input {t.name!r} is optional, which ONNX Runtime does not allow with batching."
+    for index, tensor in enumerate(proto.input):
+        if tensor.optional and (proto.max_batch_size > 0 or tensor.allow_ragged_batch):
+            problem = f"Input {tensor.name!r} is optional, which ONNX Runtime does not allow with batching."
             yield Fault(f"input[{index}].optional", problem, "Remove optional, or set max_batch_size: 0.")
     for side, valid in _ACCELERATORS.items():
-        for index, entry in enumerate(getattr(c.optimization.execution_accelerators, side)):
+        for index, entry in enumerate(getattr(proto.optimization.execution_accelerators, side)):
             at = f"optimization.execution_accelerators.{side}[{index}]"
             if entry.name not in valid:
                 yield Fault(at, f"Unknown accelerator {entry.name!r}.", nearest(entry.name, valid))
             elif entry.name == "tensorrt":
                 yield from _tensorrt(at, entry.parameters)
-    yield from _parameter(c, "execution_mode", "0", "1")
+    yield from _parameter(proto, "execution_mode", "0", "1")
     for name in ("intra_op_thread_count", "inter_op_thread_count"):
-        value = c.parameters[name].string_value if name in c.parameters else "0"
+        value = proto.parameters[name].string_value if name in proto.parameters else "0"
         if not re.match(r"\s*[+-]?\d", value):
             yield Fault(f"parameters[key={name}]", f"{name} is {value!r}.", "Use a whole number, or 0 for the default.")
 
@@ -78,42 +80,52 @@ def _tensorrt(at: str, parameters: Mapping[str, str]) -> Faults:
             yield Fault(at, f"Unknown TensorRT parameter {key!r}.", nearest(key, _TENSORRT_PARAMETERS))
 
 
-def _parameter(c: Any, name: str, *valid: str) -> Faults:
-    if name in c.parameters and (value := c.parameters[name].string_value) not in valid:
+def _parameter(proto: ModelConfig, name: str, *valid: str) -> Faults:
+    if name not in proto.parameters:
+        return
+    value = proto.parameters[name].string_value
+    if value not in valid:
         yield Fault(f"parameters[key={name}]", f"{name} is {value!r}.", f"Use {' or '.join(map(repr, valid))}.")
 
 
-def python(c: Any) -> Faults:
-    if backend(c) == "python":
-        yield from _parameter(c, "FORCE_CPU_ONLY_INPUT_TENSORS", "yes", "no")
+def python(proto: ModelConfig) -> Faults:
+    if backend(proto) == "python":
+        yield from _parameter(proto, "FORCE_CPU_ONLY_INPUT_TENSORS", "yes", "no")
 
 
-def pytorch(c: Any) -> Faults:
-    if backend(c) != "pytorch" or c.platform == "torch_aoti" or c.runtime.endswith(".py"):
+def pytorch(proto: ModelConfig) -> Faults:
+    if backend(proto) != "pytorch" or proto.platform == "torch_aoti" or proto.runtime.endswith(".py"):
         return
-    for side in (side for side in ("input", "output") if not getattr(c, side)):
-        yield Fault("platform", f"There is no {side}, and PyTorch cannot work it out.", "Use Config.from_model.")
-    s = c.sequence_batching
-    for at, who, t in tensors(c):
-        if re.fullmatch(r"TYPE_(UINT(16|32|64)|BF16)", type_name(t)):
+    for side in ("input", "output"):
+        if not getattr(proto, side):
+            yield Fault("platform", f"There is no {side}, and PyTorch cannot work it out.", "Use Config.from_model.")
+    for at, who, tensor in tensors(proto):
+        if re.fullmatch(r"TYPE_(UINT(16|32|64)|BF16)", type_name(tensor)):
             yield Fault(
-                f"{at}.data_type", f"{who} is {type_name(t)}, which PyTorch's backend lacks.", "Use another type."
+                f"{at}.data_type", f"{who} is {type_name(tensor)}, which PyTorch's backend lacks.", "Use another type."
             )
-        if type_name(t) == "TYPE_STRING" and len(model_dims(t)) + (c.max_batch_size > 0) > 1:
+        axes = len(model_dims(tensor)) + (1 if proto.max_batch_size > 0 else 0)
+        if type_name(tensor) == "TYPE_STRING" and axes > 1:
             yield Fault(f"{at}.dims", f"{who} is text with more than one axis.", "PyTorch takes text as a flat list.")
-        if getattr(t, "optional", False):
+        if getattr(tensor, "optional", False):
             yield Fault(f"{at}.optional", f"{who} is optional, which TorchScript does not support.", "Remove optional.")
-    indexed = [entry.name for entry in s.control_input]
-    if s.state:
-        indexed += [t.name for *_, t in tensors(c)] + [n for st in s.state for n in (st.input_name, st.output_name)]
-    for name in (name for name in indexed if not re.fullmatch(r".*?__\d+", name)):
-        yield Fault(
-            "sequence_batching", f"{name!r} has no index, which PyTorch needs here.", "Name it <name>__<index>."
-        )
-    for control in (control for entry in s.control_input for control in entry.control):
-        if control.kind == control.CONTROL_SEQUENCE_CORRID and type_name(control) not in ("TYPE_INT32", "TYPE_INT64"):
-            yield Fault(
-                "sequence_batching", f"The CORRID control is {type_name(control)}.", "Use TYPE_INT32 or TYPE_INT64."
-            )
-    if len(c.output) > 1 and not all(re.fullmatch(r".*?__\d+", t.name) for t in c.output):
+    yield from _pytorch_sequences(proto)
+    if len(proto.output) > 1 and not all(_INDEXED.fullmatch(tensor.name) for tensor in proto.output):
         yield warning("output", "The outputs bind by their order here, not by name.", "Name them <name>__<index>.")
+
+
+def _pytorch_sequences(proto: ModelConfig) -> Faults:
+    at = "sequence_batching"
+    names = [entry.name for entry in proto.sequence_batching.control_input]
+    if proto.sequence_batching.state:
+        names += [tensor.name for tensor in (*proto.input, *proto.output)]
+    for state in proto.sequence_batching.state:
+        names += [state.input_name, state.output_name]
+    for name in names:
+        if not _INDEXED.fullmatch(name):
+            yield Fault(at, f"{name!r} has no index, which PyTorch needs here.", "Name it <name>__<index>.")
+    for entry in proto.sequence_batching.control_input:
+        for control in entry.control:
+            is_id = control.kind == control.CONTROL_SEQUENCE_CORRID
+            if is_id and type_name(control) not in ("TYPE_INT32", "TYPE_INT64"):
+                yield Fault(at, f"The CORRID control is {type_name(control)}.", "Use TYPE_INT32 or TYPE_INT64.")

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from .._helpers.display import Shown, Table
 
@@ -34,8 +33,8 @@ class Findings(Shown, list[Finding]):
     def errors(self) -> list[Finding]:
         return [finding for finding in self if finding.severity == "error"]
 
-    def _view(self) -> tuple[Any, ...]:
-        title = f"{len(self.errors)} error(s), {len(self) - len(self.errors)} warning(s)" if self else "No findings"
-        return title, Table(
-            ["where", "severity", "finding"], [(f"{f.file}:{f.line}", f.severity, f.message) for f in self]
-        )
+    def _view(self) -> tuple[str, Table]:
+        errors = len(self.errors)
+        title = f"{errors} error(s), {len(self) - errors} warning(s)" if self else "No findings"
+        rows = [(f"{finding.file}:{finding.line}", finding.severity, finding.message) for finding in self]
+        return title, Table(["where", "severity", "finding"], rows)

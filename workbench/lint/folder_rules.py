@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Any
+
+from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from ..config import fields
 from ..config.faults import Fault, Faults, warning
@@ -16,63 +17,65 @@ from ..tensors.description import FILES
 from . import import_rules, named_files
 
 
-def completes(c: Any, folder: Path) -> bool | None:
+def completes(proto: ModelConfig, folder: Path) -> bool | None:
     """Whether a Python model fills in its own config; None for other backends."""
-    if fields.backend(c) != "python":
+    if fields.backend(proto) != "python":
         return None
-    sources = [folder / str(version) / (c.default_model_filename or "model.py") for version in versions_in(folder)]
+    sources = [folder / str(version) / (proto.default_model_filename or "model.py") for version in versions_in(folder)]
     readable = [file for file in sources if file.is_file() and file.stat().st_size <= import_rules.MAX_SOURCE_BYTES]
     return any(b"auto_complete_config" in file.read_bytes() for file in readable)
 
 
-def faults(c: Any, folder: Path) -> Faults:
-    backend, served = fields.backend(c), served_versions(c, folder)
-    if c.name != folder.name:
-        problem = f"The name {c.name!r} is not the folder's, {folder.name!r}."
+def faults(proto: ModelConfig, folder: Path) -> Faults:
+    backend = fields.backend(proto)
+    served = served_versions(proto, folder)
+    if proto.name != folder.name:
+        problem = f"The name {proto.name!r} is not the folder's, {folder.name!r}."
         yield Fault("name", problem, "Make them equal, or leave name out.")
-    if not backend and not c.platform:
+    if not backend and not proto.platform:
         yield Fault(1, "Nothing says which backend serves this model.", 'Add one, such as backend: "onnxruntime".')
-    if backend == "tensorflow" and not c.platform and not any(folder.glob("*/model.[sg]*")):
+    if backend == "tensorflow" and not proto.platform and not any(folder.glob("*/model.[sg]*")):
         yield Fault("backend", "TensorFlow needs a platform.", 'Add platform: "tensorflow_savedmodel".')
+    absent = sorted(set(proto.version_policy.specific.versions) - set(served))
     if not served:
         problem = (
             "The version policy selects no version folder." if versions_in(folder) else "There is no version folder."
         )
         fix = "An ensemble needs one too: add 1/.gitkeep." if backend == "ensemble" else "Put the model file in 1/."
         yield Fault("version_policy", problem, fix + " Names such as 01 and v1 do not count.")
-    elif absent := sorted(set(c.version_policy.specific.versions) - set(served)):
+    elif absent:
         yield warning("version_policy", f"The versions {absent} have no folder.", "Remove them from the list.")
     for version in served:
-        yield from version_faults(c, folder / str(version))
-    yield from named_files.faults(c, folder)
-    yield from _environment(c, folder)
+        yield from version_faults(proto, folder / str(version))
+    yield from named_files.faults(proto, folder)
+    yield from _environment(proto, folder)
 
 
-def version_faults(c: Any, folder: Path) -> Faults:
+def version_faults(proto: ModelConfig, folder: Path) -> Faults:
     """What is wrong with the files in one version folder."""
-    backend = fields.backend(c)
+    backend = fields.backend(proto)
     usual = [name for name, owner in FILES.items() if owner == backend]
-    if backend in frameworks.BACKENDS and c.platform != "torch_aoti" and not c.runtime.endswith(".py"):
+    if backend in frameworks.BACKENDS and proto.platform != "torch_aoti" and not proto.runtime.endswith(".py"):
         try:
-            file = frameworks.model_file(folder, backend, c.default_model_filename)
+            file = frameworks.model_file(folder, backend, proto.default_model_filename)
         except FileError as error:
             yield Fault("default_model_filename", str(error), "Add the file, or name it in default_model_filename.")
             return
-        for fault in model_rules.faults(as_dict(c), backend, file):
+        for fault in model_rules.faults(as_dict(proto), backend, file):
             yield fault._replace(problem=f"Version {folder.name}: {fault.problem}")
-    elif usual and not c.cc_model_filenames and not c.runtime:
-        names = [c.default_model_filename] if c.default_model_filename else usual
+    elif usual and not proto.cc_model_filenames and not proto.runtime:
+        names = [proto.default_model_filename] if proto.default_model_filename else usual
         if not any((folder / name).exists() for name in names):
             problem = f"{folder} holds no {' or '.join(names)}."
             yield Fault("default_model_filename", problem, "Add the file, or name it in default_model_filename.")
         elif backend == "python":
-            yield from _python_imports(c, folder, names[0])
+            yield from _python_imports(proto, folder, names[0])
 
 
-def _python_imports(c: Any, folder: Path, main: str) -> Faults:
+def _python_imports(proto: ModelConfig, folder: Path, main: str) -> Faults:
     shipped = importable_beside(folder.parent) | files_in(folder)
     if main in shipped:
-        yield from import_rules.faults(main, shipped, report_unknown="EXECUTION_ENV_PATH" not in c.parameters)
+        yield from import_rules.faults(main, shipped, report_unknown="EXECUTION_ENV_PATH" not in proto.parameters)
 
 
 def importable_beside(folder: Path) -> dict[str, Path]:
@@ -86,8 +89,8 @@ def importable_beside(folder: Path) -> dict[str, Path]:
     return found
 
 
-def _environment(c: Any, folder: Path) -> Faults:
-    values = {key: value.string_value for key, value in c.parameters.items()}
+def _environment(proto: ModelConfig, folder: Path) -> Faults:
+    values = {key: value.string_value for key, value in proto.parameters.items()}
     key = "EXECUTION_ENV_PATH"
     if key in values:
         path = Path(values[key].replace("$$TRITON_MODEL_DIRECTORY", str(folder)))

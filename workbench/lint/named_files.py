@@ -6,7 +6,9 @@ import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelOutput, ModelSequenceBatching, ModelWarmup
 
 from ..config import labels
 from ..config.faults import Fault, Faults
@@ -18,30 +20,30 @@ from ..tensors import datatype_of, item_size
 class NamedFile(NamedTuple):
     at: str  # the field that names it
     name: str  # its path in the model folder
-    output: Any = None  # the output, if it holds labels
-    tensor: Any = None  # the datatype and dims, if it holds a tensor
+    output: ModelOutput | None = None  # the output, if it holds labels
+    tensor: ModelWarmup.Input | ModelSequenceBatching.InitialState | None = None  # if it holds a tensor
 
 
-def named_by(c: Any) -> Iterator[NamedFile]:
-    for index, output in enumerate(c.output):
+def named_by(proto: ModelConfig) -> Iterator[NamedFile]:
+    for index, output in enumerate(proto.output):
         if output.label_filename:
             yield NamedFile(f"output[{index}].label_filename", output.label_filename, output=output)
-    for index, sample in enumerate(c.model_warmup):
+    for index, sample in enumerate(proto.model_warmup):
         for key, given in sample.inputs.items():
             if sample.batch_size and given.input_data_file:
                 at = f"model_warmup[{index}].inputs[key={key}]"
                 yield NamedFile(at, f"warmup/{given.input_data_file}", tensor=given)
-    for index, state in enumerate(c.sequence_batching.state):
+    for index, state in enumerate(proto.sequence_batching.state):
         for first in state.initial_state:
             if first.data_file:
                 yield NamedFile(f"sequence_batching.state[{index}]", f"initial_state/{first.data_file}", tensor=first)
     key = "TRITON_BATCH_STRATEGY_PATH"
-    if key in c.parameters:
-        yield NamedFile(f"parameters[key={key}]", c.parameters[key].string_value)
+    if key in proto.parameters:
+        yield NamedFile(f"parameters[key={key}]", proto.parameters[key].string_value)
 
 
-def faults(c: Any, folder: Path) -> Faults:
-    for named in named_by(c):
+def faults(proto: ModelConfig, folder: Path) -> Faults:
+    for named in named_by(proto):
         name = named.name
         if Path(name).is_absolute():
             name = os.path.relpath(name, folder)
@@ -65,14 +67,16 @@ def content_faults(named: NamedFile, file: Path) -> Faults:
             problem = f"{named.name!r} does not hold {count} text(s), each after its length in 4 bytes."
             yield Fault(named.at, problem, 'Write it with Path(file).write_bytes(wb.encode_bytes(["a text"])).')
         return
-    size, needed = file.stat().st_size, count * item_size(datatype_of(type_name(tensor)))
+    size = file.stat().st_size
+    needed = count * item_size(datatype_of(type_name(tensor)))
     if size < needed:
         yield Fault(named.at, f"{named.name!r} has {size} bytes.", f"The shape {tensor.dims} needs {needed}.")
 
 
 def _holds_texts(file: Path, count: int) -> bool:
     """Whether the file is just `count` length-prefixed texts. Only the lengths are read."""
-    size, end = file.stat().st_size, 0
+    size = file.stat().st_size
+    end = 0
     with file.open("rb") as stream:
         for _ in range(count):
             if end + 4 > size:

@@ -5,15 +5,26 @@ from __future__ import annotations
 import math
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from .._helpers.display import Shown
 from ..client.model import Model, caller_of
-from ..errors import DeadlineError, FormatError, InputError, SetupError, UnavailableError, WorkbenchError
+from ..errors import (
+    DeadlineError,
+    FormatError,
+    InputError,
+    SetupError,
+    UnavailableError,
+    WorkbenchError,
+    names_misspelt_options,
+)
 from ..tensors.shapes import fit_request
 from ..tensors.specs import TensorSpec
+
+if TYPE_CHECKING:
+    import grpc
 
 _CODES = {
     InputError: "INVALID_ARGUMENT",
@@ -31,10 +42,12 @@ def _unflatten(model: Model, spec: TensorSpec, array: np.ndarray) -> np.ndarray:
     dims = signature.dims(spec)
     shape = (1, *dims) if signature.batching and -1 in dims else spec.shape
     unit = math.prod(size for size in shape if size != -1)
-    if shape.count(-1) > 1 or not array.size or (array.size % unit if -1 in shape else array.size != unit):
+    fills = array.size % unit == 0 if -1 in shape else array.size == unit
+    if shape.count(-1) > 1 or not array.size or not fills:
+        needed = f"a multiple of {unit}" if -1 in shape else str(unit)
         raise InputError(
             f"model {model.name!r}: input {spec.name!r} came as {array.size} flat values, which do not fill its shape "
-            f"{list(spec.shape)} in one clear way: that takes {'a multiple of ' * (-1 in shape)}{unit}."
+            f"{list(spec.shape)} in one clear way: that takes {needed}."
         )
     return array.reshape(shape)
 
@@ -49,13 +62,13 @@ class Bridge(Shown):
 
         caller = caller_of(model)
 
-        def predict(request: bytes, context: Any) -> bytes:
+        def predict(request: bytes, context: grpc.ServicerContext) -> bytes:
             try:
                 arrays = wire.unpack(request)
                 if len(arrays) <= len(model.inputs):
                     arrays = [_unflatten(model, *pair) for pair in zip(model.inputs, arrays, strict=False)]
-                left = context.time_remaining()
-                result = model.infer(*arrays, timeout=max(min(left or math.inf, caller.endpoint.timeout), 1e-3))
+                seconds = min(context.time_remaining() or math.inf, caller.endpoint.timeout)
+                result = model.infer(*arrays, timeout=max(seconds, 1e-3))
                 return wire.pack(result[name] for name in model.outputs.names or result)
             except WorkbenchError as error:
                 return context.abort(grpc.StatusCode[_CODES.get(type(error), "INTERNAL")], str(error)[:2000])
@@ -74,7 +87,8 @@ class Bridge(Shown):
         except RuntimeError:
             raise SetupError(f"cannot listen on {host}:{port}. Choose another port, or leave it out.") from None
         server.start()
-        self.model, self.url = model, f"mindspore://{host}:{port}"
+        self.model = model
+        self.url = f"mindspore://{host}:{port}"
         self.stop = weakref.finalize(self, _stop, server, pool)
 
     def __enter__(self) -> Bridge:
@@ -83,18 +97,23 @@ class Bridge(Shown):
     def __exit__(self, *_: object) -> None:
         self.stop()
 
-    def _view(self) -> tuple[Any, ...]:
+    def _view(self) -> tuple[str]:
         return (f"MSService bridge to {self.model.name} at {self.url}, {'running' if self.stop.alive else 'stopped'}",)
 
 
-def _stop(server: Any, pool: ThreadPoolExecutor) -> None:
+def _stop(server: grpc.Server, pool: ThreadPoolExecutor) -> None:
     server.stop(0.5).wait(2)
     pool.shutdown(wait=False, cancel_futures=True)
 
 
+@names_misspelt_options
 def serve(model: Model, port: int = 0, host: str = "127.0.0.1", workers: int = 32) -> Bridge:
-    """Answer MindSpore Serving's clients with `model`, on a free loopback port unless told otherwise.
+    """Answer MindSpore Serving's clients. Keep the result: the bridge stops when nothing refers to it any more.
 
-    Keep the result: the bridge stops when nothing refers to it any more.
+    Args:
+        model: The model that answers. It may have no BYTES tensor.
+        port: The port to listen on. Default: 0, for any free one.
+        host: The address to listen on. Default: loopback.
+        workers: The most requests to work on at once. Default: 32.
     """
     return Bridge(model, host, port, workers)

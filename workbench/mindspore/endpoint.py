@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import numpy as np
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError, Message
 
 from .. import tensors
 from ..errors import FormatError, InputError
@@ -24,7 +23,7 @@ SERVICE = "ms_serving.MSService"
 TYPES = ("BOOL", "INT8", "UINT8", "INT16", "UINT16", "INT32", "UINT32", "INT64", "UINT64", "FP16", "FP32", "FP64")
 
 
-def _message() -> Any:
+def _message() -> type[Message]:
     """`PredictRequest` and `PredictReply` are alike on the wire: a list of tensors in field 1."""
     field = descriptor_pb2.FieldDescriptorProto
     one, many = field.LABEL_OPTIONAL, field.LABEL_REPEATED
@@ -74,10 +73,16 @@ def unpack(raw: Buffer) -> list[np.ndarray]:
 class MindSpore(Service, Endpoint[Request]):
     """The server holds one model, so it is its own endpoint."""
 
-    remote, version, in_flight, batch_rows, management = True, "", 8, None, None
+    remote = True
+    version = ""
+    in_flight = 8
+    batch_rows = None
+    management = None
 
-    def __init__(self, address: Address, config: dict[str, Any] | None = None) -> None:
-        self.address, self.url, self.timeout = address, address.url, address.timeout
+    def __init__(self, address: Address, config: Mapping[str, object] | None = None) -> None:
+        self.address = address
+        self.url = address.url
+        self.timeout = address.timeout
         self._config = {"name": "model", "backend": "mindspore", **(config or {})}
         self._description = Description(self._config, ordered=True)
         self.name = self._description.name
@@ -92,7 +97,7 @@ class MindSpore(Service, Endpoint[Request]):
     def _ping(self, timeout: float | None = None) -> None:
         self._channel.send(self._channel.request(f"/{SERVICE}/Test", []), timeout or self.timeout)
 
-    def metadata(self, timeout: float | None = None) -> dict[str, Any]:
+    def metadata(self, timeout: float | None = None) -> dict[str, object]:
         self._ping(timeout)
         return {"name": "MindSpore Serving"}
 
@@ -135,5 +140,5 @@ class MindSpore(Service, Endpoint[Request]):
         self._channel.close()
 
 
-def service(address: Address, config: dict[str, Any] | None) -> Service:
+def service(address: Address, config: Mapping[str, object] | None) -> Service:
     return MindSpore(address, config)

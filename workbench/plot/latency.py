@@ -23,16 +23,13 @@ _MOST_DOTS = 20_000
 
 @runtime_checkable
 class Measured(Protocol):
-    """What the plots need of a `Run`."""
-
-    @property
-    def latencies(self) -> np.ndarray: ...
+    """What the timeline needs of a `Run`."""
 
     @property
     def columns(self) -> Mapping[str, np.ndarray]: ...
 
 
-def _latencies(source: Measured | ArrayLike, ax: Axes) -> np.ndarray:
+def _latencies(source: object, ax: Axes) -> np.ndarray:
     values = np.asarray(getattr(source, "latencies", source), float).ravel()
     if not values.size:
         ax.text(0.5, 0.5, "no request succeeded", ha="center", transform=ax.transAxes)
@@ -51,7 +48,7 @@ def _use_log_scale(ax: Axes, which: Literal["x", "y"]) -> None:
 
 
 @names_misspelt_options
-def histogram(latencies: Measured | ArrayLike, *, ax: Axes | None = None) -> Axes:
+def histogram(latencies: object, *, ax: Axes | None = None) -> Axes:
     """How many requests took how long; on a log axis if the tail is long.
 
     Args:
@@ -75,9 +72,7 @@ def histogram(latencies: Measured | ArrayLike, *, ax: Axes | None = None) -> Axe
 
 
 @names_misspelt_options
-def percentiles(
-    latencies: Measured | ArrayLike | Mapping[str, Measured | ArrayLike], *, ax: Axes | None = None
-) -> Axes:
+def percentiles(latencies: object, *, ax: Axes | None = None) -> Axes:
     """Latency by percentile, with the tail stretched. The line is dotted where fewer than ten requests lie beyond.
 
     Args:
@@ -108,7 +103,7 @@ def percentiles(
 
 
 @names_misspelt_options
-def timeline(latencies: Measured | ArrayLike, times: ArrayLike | None = None, *, ax: Axes | None = None) -> Axes:
+def timeline(latencies: object, times: ArrayLike | None = None, *, ax: Axes | None = None) -> Axes:
     """Each request's latency at its start time, with failures in red.
 
     Args:
@@ -116,7 +111,7 @@ def timeline(latencies: Measured | ArrayLike, times: ArrayLike | None = None, *,
         times: When each request started, in seconds. Default: a `Run`'s own, or else the requests' numbers.
         ax: The Axes to draw on. Default: those of a new figure.
     """
-    if isinstance(latencies, Measured):
+    if isinstance(latencies, Measured) and isinstance(latencies.columns, Mapping):  # a DataFrame has columns too
         values = np.asarray(latencies.columns["latency_ms"], float)
         times = latencies.columns["start_s"]
         failed = latencies.columns["error"] > 0
