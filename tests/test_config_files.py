@@ -18,7 +18,7 @@ from workbench.cli import app
 from workbench.config import layout
 
 LABELLED = GOOD.replace('"y"', '"y" label_filename: "l.txt"')
-SPECS = {"inputs": zoo.X, "outputs": zoo.Y}
+SPECS = {"inputs": zoo.X, "outputs": zoo.Y, "max_batch_size": 32}
 DESCRIPTION = {"model_type": "pytorch", "input": [{"dims": [2]}], "output": [{"dims": [2]}]}
 
 
