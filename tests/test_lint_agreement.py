@@ -97,6 +97,32 @@ def mutations(pick):
     return common + plain, common + wiring * 2
 
 
+def server_verdicts(repo, names):
+    """Each name, with the error of loading it or "".
+
+    Triton sometimes crashes while it refuses a config. The model at hand is then tried again on a fresh server, and
+    counts as refused if it crashes that one too.
+    """
+    verdicts = []
+    for _ in range(6):
+        first = len(verdicts)
+        with wb.serve(repo, models=["base"], arguments=zoo.FAST) as server, wb.connect(server.http_url) as client:
+            for name in names[first:]:
+                try:
+                    client.load(name, timeout=20)
+                    client._manager.send_unload(name)
+                    verdicts.append((name, ""))
+                except wb.ConnectError as error:
+                    if len(verdicts) == first:
+                        verdicts.append((name, str(error)))
+                    break
+                except wb.WorkbenchError as error:
+                    verdicts.append((name, str(error)))
+        if len(verdicts) == len(names):
+            return verdicts
+    raise AssertionError(f"the server keeps crashing, last after {verdicts[-1][0]}")
+
+
 def test_lint_agrees_with_the_real_server_on_mutated_configs(repo):
     source = zoo.add_python(repo, "base", "def infer(**inputs): return inputs['x']", zoo.X, zoo.Y, max_batch_size=8)
     (source / "model.py").write_text(RAW)
@@ -110,15 +136,7 @@ def test_lint_agrees_with_the_real_server_on_mutated_configs(repo):
             pick(mutations(pick)[ensemble])(config.proto)
         put(repo.path / f"m{number}", str(config), source / "model.py", "model.py")
     refused = {finding.file.parent.name: finding.message for finding in wb.lint(repo).errors}
-    verdicts = []
-    with wb.serve(repo, models=["base"], arguments=zoo.FAST) as server, wb.connect(server.http_url) as client:
-        for name in (f"m{number}" for number in range(COUNT)):
-            try:
-                client.load(name, timeout=20)
-                client._manager.send_unload(name)
-                verdicts.append((name, ""))
-            except wb.WorkbenchError as error:
-                verdicts.append((name, str(error)))
+    verdicts = server_verdicts(repo, [f"m{number}" for number in range(COUNT)])
     wrong = [
         f"{(repo.path / name / 'config.pbtxt').read_text()}server: {said}\nlint: {refused.get(name)}"
         for name, said in verdicts
