@@ -86,7 +86,9 @@ def scratch() -> Iterator[Path]:
 
 
 def add_python(folder: Path, name: str, source: str, dims: list[int], **options: Any) -> None:
-    (file := folder / f"{name}.py").write_text(source)
+    file = folder / f"{name}.py"
+    file.write_text(source)
+    options.setdefault("max_batch_size", 32)
     wb.Repository(folder / "models").add(
         name, file, inputs={"x": ("FP32", dims)}, outputs={"y": ("FP32", dims)}, **options
     )
