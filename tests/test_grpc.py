@@ -132,6 +132,12 @@ def test_keep_alive_notices_a_server_that_has_gone_silent():
             assert "keep-alive ping got no answer" in repr(client)
 
 
+def test_keep_alive_does_not_make_triton_hang_up_on_a_long_call(server):
+    with wb.connect(server.grpc_url, channel_options={"grpc.keepalive_time_ms": 20}) as client:
+        for _ in range(2):
+            assert client["sleep"].infer(1.5)["slept"].item() == 1.5
+
+
 @pytest.mark.parametrize("scheme", ["http", "https", "grpc", "grpcs"])
 def test_a_slow_look_up_and_a_silent_port_keep_the_deadline(scheme, monkeypatch):
     real, released = socket.getaddrinfo, threading.Event()

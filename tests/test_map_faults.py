@@ -5,6 +5,7 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 import zoo
 from conftest import after
@@ -88,7 +89,7 @@ def test_a_version_that_is_replaced_is_an_error_and_mixes_no_rows(repo, name):
 def test_other_files_under_the_same_version_are_an_error_and_mix_no_rows(repo, name, shared):
     def replace():
         source = repo.path / "add/1/model.py"
-        source.write_text(source.read_text().replace("x + 0", "x + 1000"))
+        source.write_text(source.read_text().replace("x + 0", "x + 1000 * (x > 10)"))  # the first batches stay
         client.load("add")
 
     add_version(repo, "add", 0)
@@ -103,6 +104,19 @@ def test_other_files_under_the_same_version_are_an_error_and_mix_no_rows(repo, n
         client[name].map(np.tile(ROWS, (8, 1)), executor=pool if shared else None)
     partial = error.value.partial
     np.testing.assert_array_equal(partial["y"][:, 0], partial.rows % len(ROWS))
+
+
+def test_a_killed_server_is_not_waited_for_because_its_models_live_on(repo):
+    add_version(repo, "add", 0)
+    with wb.serve(repo, arguments=zoo.FAST) as server, wb.connect(server.http_url, timeout=20) as client:
+        client["add"].map(ROWS[:40])
+        client.unload("add")
+        model = client.load("add")  # its process inherits the connections that are open
+        children = psutil.Process().children(recursive=True)
+        port = server.http_url.rpartition(":")[2]
+        (triton,) = [each for each in children if each.name() == "tritonserver" and port in " ".join(each.cmdline())]
+        with after(0.3, triton.kill), pytest.raises(wb.UnavailableError):
+            model.map(ROWS, retries=0)
 
 
 def test_no_row_goes_twice_while_the_model_stays(repo, protocol):

@@ -146,6 +146,28 @@ def test_named_tuples_go_by_their_names(index):
         model.map([collections.namedtuple("Row", "first second")(1, 2)])
 
 
+def test_a_label_beside_a_row_is_left_out_and_a_pair_of_values_is_a_row():
+    model, _ = memory.model(lambda x: x)
+    np.testing.assert_array_equal(model.map(zip(DATA, range(100), strict=True))["y"], DATA)
+    pairs, _ = memory.model(lambda x: x, dims=[2], datatype="BYTES")
+    assert pairs.map([("question", "answer")]).text().tolist() == [["question", "answer"]]
+
+
+def test_series_whose_labels_are_in_another_order_are_refused():
+    rows = [pd.Series({"a": 1, "b": 2}), pd.Series({"b": 2, "a": 1})]
+    model, _ = memory.model(lambda x: x, dims=[2])
+    for call in (model.infer, model.map):
+        with pytest.raises(wb.InputError, match="row 1: its labels are in another order"):
+            call(rows)
+    assert model.map(pd.DataFrame(rows))["y"].tolist() == [[1, 2], [1, 2]]
+
+
+@pytest.mark.parametrize("option", [{"outputs": 1}, {"parameters": [("a", 1)]}])
+def test_an_option_of_the_wrong_kind_is_named(option):
+    with pytest.raises(wb.InputError, match=next(iter(option))):
+        memory.model(lambda x: x)[0].map(DATA, **option)
+
+
 def test_the_index_of_a_named_tuple_is_no_feature():
     model, frame = memory.model(lambda x: x, dims=[-1])[0], pd.DataFrame({"p": [5.0], "q": [6.0]})
     assert model.map(frame.itertuples(index=False))["y"].tolist() == [[5, 6]]

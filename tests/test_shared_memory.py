@@ -27,6 +27,12 @@ def regions(client):
     return len(client.tritonclient.get_system_shared_memory_status())
 
 
+def test_an_empty_tensor_goes_through_the_socket(url):
+    with wb.connect(url, shared_memory=True) as client:
+        for datatype, dtype in (("FP32", np.float32), ("BYTES", object)):
+            assert echo(client, datatype, np.empty(0, dtype)).shape == (0,)
+
+
 def test_shared_memory_leaves_nothing(url, http):
     with wb.connect(url, shared_memory=True) as client:
         model, results = client["double"], []

@@ -10,7 +10,7 @@ from .. import tensors
 from ..errors import ModelError
 from ..tensors.values import Column
 from ..wire.seam import Arrays
-from .batch import Batch
+from .witnesses import Witnesses
 
 
 class Answers:
@@ -23,7 +23,7 @@ class Answers:
         self.finished = 0  # rows
         self.outputs: Arrays = {}
         self.version: str | None = None  # of the model that gave them
-        self.first_reply: tuple[Batch, Arrays] | None = None  # kept so that a reloaded model can be held to it
+        self.witnesses = Witnesses()
         self._ragged: set[str] = set()
 
     def put(self, index: np.ndarray, outputs: Mapping[str, Column]) -> None:

@@ -67,7 +67,10 @@ class Caller:
         top_k = options.get("top_k")
         priority = options.get("priority")
         positive(whole=True, top_k=top_k, priority=priority or None)
-        parameters = {str(key): _parameter(key, value) for key, value in (options.get("parameters") or {}).items()}
+        given = options.get("parameters") or {}
+        if not isinstance(given, Mapping):
+            raise InputError(f"parameters= takes a dict, got {type(given).__name__}.")
+        parameters = {str(key): _parameter(key, value) for key, value in given.items()}
         if priority:
             parameters["priority"] = int(priority)
         outputs = options.get("outputs") or (self.signature.outputs.names if top_k else None)

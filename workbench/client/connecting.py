@@ -60,7 +60,7 @@ def connect(
     if channel_options:
         from ..wire.channel import check_channel_options
 
-        check_channel_options(dict(channel_options))
+        check_channel_options(channel_options)
 
     def attempt(url: str) -> tuple[Client, WorkbenchError | None]:
         address = Address.parse(

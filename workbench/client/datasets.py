@@ -135,12 +135,18 @@ def as_values(inputs: Specs, values: Sequence[object]) -> list[Any]:
         return [{name: Field(rows, name, absent) for name in names}]
     required = sum(not spec.optional for spec in inputs)
     from_dataset = not isinstance(values[0], Sequence | Iterator)
-    # For a model with one input, a tuple is that input's row, unless a Dataset gives it and it is no row of numbers.
-    if isinstance(first, tuple) and (required > 1 or (from_dataset and not all(isinstance(x, Number) for x in first))):
+    if isinstance(first, tuple) and (required > 1 or _has_fields(first, from_dataset)):
         return [Field(rows, place) for place in range(_input_fields(inputs, first))]
     if hasattr(first, "_fields") and isinstance(rows, list):
         return [list(map(tuple, rows))]  # pandas' named tuples cannot be pickled for an executor
     return columns
+
+
+def _has_fields(row: tuple[object, ...], from_dataset: bool) -> bool:
+    """For a model with one input: whether a tuple has that input as a field, and is not itself the input's row."""
+    if all(isinstance(field, Number) for field in row):
+        return False
+    return from_dataset or (len(row) == 2 and _kind(row[0]) != _kind(row[1]))
 
 
 def _input_fields(inputs: Specs, row: tuple[object, ...]) -> int:
@@ -159,7 +165,11 @@ def _input_fields(inputs: Specs, row: tuple[object, ...]) -> int:
 
 def _kind(field: Any) -> tuple[bool, int]:
     """Whether a field is text, and its number of axes."""
-    return isinstance(field, str | bytes), np.ndim(field)
+    axes = 0
+    while isinstance(field, list | tuple) and field:  # np.ndim would fail on a ragged list
+        field = field[0]
+        axes += 1
+    return isinstance(field, str | bytes), axes + np.ndim(field)
 
 
 def count(spec: TensorSpec, column: object) -> int:

@@ -148,6 +148,6 @@ def _finish(work: Generator[None, None, None], watch: ReloadWatch | None, answer
             with contextlib.suppress(ModelChanged):  # it has taken back the rows in doubt
                 watch.check(now=True)
         raise
-    in_one_reply = answers.first_reply and len(answers.first_reply[0]) == answers.finished
+    in_one_reply = any(len(batch) == answers.finished for batch, _ in answers.witnesses.kept)
     if watch and not in_one_reply:
         watch.check(now=True)

@@ -65,18 +65,15 @@ class ReloadWatch:
         return all(latest.values())
 
     def _answers_are_the_same(self) -> bool:
-        """False if the server did not say. A reload starts the counters again, and the first batch then goes again."""
+        """False if the server did not say. A reload starts the counters again, and the witnesses then go again."""
         rows = self._answers.finished
         counts = self._read_counts()
         if self._fall_short(counts, rows):
             time.sleep(_COUNTER_LAG_SECONDS)
             counts = self._read_counts()
-        if self._fall_short(counts, rows) and self._answers.first_reply:
-            batch, before = self._answers.first_reply
+        if self._fall_short(counts, rows):
             try:
-                after = self._send_again(batch)
-                # A model whose answers are random differs from itself too.
-                changed = not _alike(before, after) and _alike(after, self._send_again(batch))
+                changed = self._a_witness_differs()
             except WorkbenchError:
                 return False
             if changed:
@@ -89,6 +86,13 @@ class ReloadWatch:
         self._counts = counts
         self._counted_rows = rows
         return True
+
+    def _a_witness_differs(self) -> bool:
+        for batch, before in self._answers.witnesses.kept:
+            after = self._send_again(batch)
+            if not _alike(before, after):
+                return _alike(after, self._send_again(batch))  # a model whose answers are random differs from itself
+        return False
 
     def _fall_short(self, counts: Mapping[str, int], rows: int) -> bool:
         """Whether a model has counted fewer rows since the last check than it has answered."""

@@ -96,8 +96,8 @@ class Sender:
             else:
                 outputs[name] = array
         answers.put(batch.index, outputs)
-        if answers.first_reply is None:
-            answers.first_reply = (batch, reply.outputs)
+        if self._caller.endpoint.management:
+            answers.witnesses.offer(batch, reply.outputs)
         answers.version = reply.version
 
     def _recover(self, batch: Batch, error: WorkbenchError, waited: bool) -> None:

@@ -31,7 +31,7 @@ class _Shard(NamedTuple):
     rows: np.ndarray
     outputs: dict[str, Column]
     version: str | None
-    first_reply: tuple[Batch, Arrays] | None
+    witnesses: list[tuple[Batch, Arrays]]
     size: int
     refusal: str
     failure: WorkbenchError | None
@@ -51,8 +51,7 @@ def spread(job: Job, rows: Rows, answers: Answers, executor: object) -> Generato
             for span in itertools.islice(spans, room):
                 batches = math.ceil((span.stop - span.start) / job.size)
                 longest_wait = max(longest_wait, job.timeout * (batches + 2))
-                is_early = answers.first_reply is None
-                tasks.submit(pickle.dumps((job, rows.part(span), rows.pad, span.start, is_early)))
+                tasks.submit(pickle.dumps((job, rows.part(span), rows.pad, span.start)))
             if not tasks.pending:
                 break
             for outcome in tasks.wait(0.1).values():
@@ -76,12 +75,13 @@ def _merge(job: Job, answers: Answers, shard: _Shard) -> WorkbenchError | None:
             return versions.replaced(answers.version, shard.version)
         answers.put(shard.rows, shard.outputs)
         answers.version = shard.version
-        answers.first_reply = answers.first_reply or shard.first_reply
+        for batch, outputs in shard.witnesses:
+            answers.witnesses.offer(batch, outputs)
     return shard.failure
 
 
 def _run_shard(packed: bytes) -> _Shard:
-    job, part, pad, first, is_early = pickle.loads(packed)
+    job, part, pad, first = pickle.loads(packed)
     failure = None
     with contextlib.closing(job.caller.endpoint):
         rows = Rows(job.caller.signature, [part], pad, first)
@@ -91,5 +91,5 @@ def _run_shard(packed: bytes) -> _Shard:
                 pass
         except WorkbenchError as error:
             failure = error
-    first_reply = answers.first_reply if is_early else None  # only one is needed
-    return _Shard(*answers.finished_rows(), answers.version, first_reply, job.size, job.refusal, failure)
+    witnesses = answers.witnesses.kept[:1]
+    return _Shard(*answers.finished_rows(), answers.version, witnesses, job.size, job.refusal, failure)

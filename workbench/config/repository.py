@@ -62,7 +62,8 @@ class Repository(Shown):
     ) -> Path:
         """Store a model, make it the version that answers, and return that version's folder.
 
-        Adding what answers already changes nothing.
+        Adding what answers already changes nothing. To learn whether it may batch, the model is run on made-up rows.
+        A Python model is not run if you give `max_batch_size`, `dynamic_batching` or `queue_delay_ms`.
 
         Args:
             name: The model's name, made of ASCII letters, digits and `_ . + -`.

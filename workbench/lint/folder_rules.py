@@ -11,7 +11,7 @@ from ..config.faults import Fault, Faults, warning
 from ..config.layout import files_in, versions_in
 from ..config.options import as_dict
 from ..config.serving import served_versions
-from ..engines import frameworks, model_rules
+from ..engines import frameworks, model_rules, python_rules
 from ..errors import FileError
 from ..tensors.description import FILES
 from . import import_rules, named_files
@@ -76,6 +76,7 @@ def _python_imports(proto: ModelConfig, folder: Path, main: str) -> Faults:
     shipped = importable_beside(folder.parent) | files_in(folder)
     if main in shipped:
         yield from import_rules.faults(main, shipped, report_unknown="EXECUTION_ENV_PATH" not in proto.parameters)
+        yield from python_rules.faults(as_dict(proto), main, shipped)
 
 
 def importable_beside(folder: Path) -> dict[str, Path]:

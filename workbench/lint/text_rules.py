@@ -43,7 +43,7 @@ def model(proto: ModelConfig) -> Faults:
         and kind in ("pytorch", "onnxruntime", "python")
     ):
         problem = "The model takes batches, but without dynamic_batching each request runs alone."
-        yield warning("max_batch_size", problem, "Add dynamic_batching {}.")
+        yield warning("max_batch_size", problem, "Add dynamic_batching {}, if its rows are independent.")
 
 
 def tensor_fields(proto: ModelConfig, completes: bool | None = None) -> Faults:

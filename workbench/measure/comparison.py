@@ -45,6 +45,7 @@ class Comparison(Shown):
     interval: tuple[float, float]
     tolerance: float
     doubt: str = ""  # why no verdict can be given, whatever the figures
+    data: str = ""  # what the candidate ran on, which may be a sample
 
     @property
     def verdict(self) -> str:
@@ -60,7 +61,8 @@ class Comparison(Shown):
         title = "Inconclusive" if self.verdict == "inconclusive" else f"The candidate is {self.verdict}"
         figures = [(side, getattr(self, side)) for side in _SIDES]
         rows = [(side, "unknown" if math.isnan(value) else f"{number(value)} {unit}") for side, value in figures]
-        return title, Table(["", self.metric], rows), f"{self.doubt} {self._change()}".strip()
+        data = f"Measured on {self.data}." if self.data else ""
+        return title, Table(["", self.metric], rows), " ".join(filter(None, [self.doubt, self._change(), data]))
 
     def _change(self) -> str:
         low, high = self.interval
@@ -152,6 +154,7 @@ def _of_like_runs(baseline: Run, candidate: Run, metric: str, tolerance: float) 
     result = of_runs(baseline, candidate, metric, tolerance)
     doubts = [*differences(baseline, candidate), result.doubt, *_missed_rows(result, [baseline, candidate])]
     result.doubt = " ".join(doubt for doubt in doubts if doubt)
+    result.data = candidate.settings.get("data", "")
     return result
 
 
@@ -238,6 +241,7 @@ def _interleaved(
     result = Comparison(metric, first, second, second / first if first else math.nan, rounds.interval(), tolerance)
     doubts += _faults(runs)
     result.doubt = " ".join(doubts or rounds.shortfall() or _missed_rows(result, runs))
+    result.data = runs[1].settings["data"]
     return result
 
 

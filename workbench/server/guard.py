@@ -81,23 +81,30 @@ def _tear_down(session: int, name: str, port: int) -> None:
             deadline = time.monotonic() + _TEARDOWN_SECONDS
 
 
+def _kill_group(session: int) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(session, signal.SIGKILL)
+
+
 def main(owner: int, home: Path, port: int, command: list[str]) -> None:
     server = subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    leftovers: list[Path] = []
     try:
         # Our input ends when the owner dies, unless its forks hold the pipe too; so look at the parent as well.
         while os.getppid() == owner and not select.select([sys.stdin], [], [], 0.05)[0]:
             if server.returncode is None and server.poll() is not None:
                 print(f"\nworkbench: the server exited with status {server.returncode}", flush=True)
+                leftovers += _openmp_files(server.pid)
+                _kill_group(server.pid)  # its Python models hold its connections, so clients would go on waiting
     finally:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        leftovers = list(_openmp_files(server.pid))
+        leftovers += _openmp_files(server.pid)
         _tear_down(server.pid, home.name, port)
         server.terminate()
         with contextlib.suppress(subprocess.TimeoutExpired):
             server.wait(2.5)
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(server.pid, signal.SIGKILL)
+        _kill_group(server.pid)
         server.wait()
         for region in (*leftovers, *Path("/dev/shm").glob(f"{home.name}*")):
             region.unlink(missing_ok=True)

@@ -62,8 +62,10 @@ def require_source(repository: Path, name: str, config: ModelConfig | None = Non
 
 
 def _is_ensemble(folder: Path) -> bool:
+    from ..config import fields
+
     proto = _read(folder)
-    return proto is not None and proto.platform == "ensemble"
+    return proto is not None and fields.backend(proto) == "ensemble"
 
 
 def _read(folder: Path) -> ModelConfig | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -146,6 +146,8 @@ class Signature:
 
     def choose(self, outputs: str | Sequence[str] | None) -> tuple[str, ...]:
         """The names of the outputs asked for; none means all."""
+        if not isinstance(outputs, Iterable | None):
+            raise InputError(f"outputs are chosen by name, got {outputs!r}. The names are {self.outputs.names}.")
         names = (outputs,) if isinstance(outputs, str) else tuple(dict.fromkeys(outputs or ()))
         for name in names:
             if self.outputs and name not in self._outputs:

@@ -36,6 +36,8 @@ def as_array(value: Any, datatype: str = "FP64") -> np.ndarray:
         kinds = set(value.dtypes) if value.ndim == 2 else {value.dtype}
         plain = len(kinds) == 1 and isinstance(kinds.pop(), np.dtype)
         return as_array(value.to_numpy(None if plain else object), datatype)
+    if isinstance(value, list | tuple) and value and hasattr(value[0], "iloc"):
+        _refuse_shuffled_labels(value)
     text = datatype == "BYTES"
     if text and isinstance(value, bytearray | memoryview):
         value = bytes(value)
@@ -53,6 +55,16 @@ def as_array(value: Any, datatype: str = "FP64") -> np.ndarray:
 def refuse_sparse(value: object) -> None:
     if "sparse" in str(getattr(value, "layout", "")):
         raise InputError("Triton takes no sparse tensors. Pass data.to_dense().")
+
+
+def _refuse_shuffled_labels(rows: Sequence[Any]) -> None:
+    """Series are read by place, which is wrong if they have the same labels in another order."""
+    labels = rows[0].index
+    for place, row in enumerate(rows):
+        if hasattr(row, "iloc") and not labels.equals(row.index) and set(labels) == set(row.index):
+            error = InputError("its labels are in another order than the rows' before it. Pass pd.DataFrame(rows).")
+            error.row = place
+            raise error
 
 
 def _levels(nested: Sequence[object], count: int) -> Iterator[Sequence[Any]]:

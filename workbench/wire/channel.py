@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -31,8 +31,12 @@ _NUMBERS = (
 _NAMES = ("grpc.ssl_target_name_override", "grpc.default_authority")
 
 
-def check_channel_options(options: dict[str, Any]) -> None:
+def check_channel_options(given: Mapping[str, object] | Sequence[tuple[str, object]]) -> None:
     """Refuse a bad value of an option that the workbench follows, and warn of the options that it does not."""
+    try:
+        options = dict(given)
+    except (TypeError, ValueError):
+        raise InputError("channel_options takes a dict, or a list of (name, value) pairs.") from None
     for name, value in options.items():
         if name in _NUMBERS and not isinstance(value, int):
             raise InputError(f"the channel option {name} takes a whole number, got {value!r}.")

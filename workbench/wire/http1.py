@@ -59,8 +59,8 @@ class Http1Session:
         self.exchanges = ()
         self.usable = False
 
-    def ping(self) -> None:
-        """HTTP/1.1 has no ping."""
+    def ping(self) -> bool:
+        return False  # HTTP/1.1 has none
 
     def outgoing(self) -> Buffer:
         return self._unsent.popleft() if self._unsent else b""

@@ -29,6 +29,7 @@ Headers = Sequence[tuple[bytes, bytes]]
 _FRAME = 2**17
 _WINDOW = 2**31 - 1  # we read only when a caller waits, so TCP holds back a server that is ahead
 _LAST_STREAM = 2**30
+_MOST_PINGS = 2  # between two replies: a gRPC server hangs up on a client that sends more
 _UNCHECKED = H2Configuration(
     validate_outbound_headers=False,  # `Address` has checked ours
     normalize_outbound_headers=False,
@@ -116,6 +117,7 @@ class GrpcSession:
         self._sending: dict[int, _Stream] = {}
         self._unwritten = 0
         self._abandoned = False
+        self._pings = 0
 
     @property
     def exchanges(self) -> Collection[Exchange]:
@@ -161,8 +163,12 @@ class GrpcSession:
             with contextlib.suppress(StreamClosedError):
                 self._http2.reset_stream(stream.id, ErrorCodes.CANCEL)
 
-    def ping(self) -> None:
+    def ping(self) -> bool:
+        if self._pings >= _MOST_PINGS:
+            return False
+        self._pings += 1
         self._http2.ping(bytes(8))
+        return True
 
     def outgoing(self) -> Buffer:
         self._unwritten = 0
@@ -257,6 +263,7 @@ class GrpcSession:
 
     def _on_data(self, stream: _Stream, data: bytes, outcomes: list[Outcome]) -> None:
         stream.exchange.answered = True
+        self._pings = 0
         if stream.page is not None:
             stream.page.body = bytearray(stream.page.body[:8192]) + data
             return

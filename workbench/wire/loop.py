@@ -223,9 +223,10 @@ class Loop(Dispatcher[Request]):
             else:
                 self._end(exchange, failure)
 
-    def _late(self) -> DeadlineError:
+    def _late(self, exchange: Exchange) -> DeadlineError:
         url = self._pool.address.url
-        return DeadlineError(f"{url} gave no answer within {self._timeout:g} s. If it needs longer, raise timeout=.")
+        fault = "did not end its stream" if exchange.request.streams and exchange.answered else "gave no answer"
+        return DeadlineError(f"{url} {fault} within {self._timeout:g} s. If it needs longer, raise timeout=.")
 
     def _check_deadlines(self) -> None:
         now = perf_counter()
@@ -238,7 +239,7 @@ class Loop(Dispatcher[Request]):
             if connection.socket.ready:
                 self._unwritten.add(connection)
             self._update(connection)
-            self._end(oldest, self._late())
+            self._end(oldest, self._late(oldest))
         if self._pool.keep_alive:
             self._check_alive(now, self._pool.keep_alive.interval, self._pool.keep_alive.timeout)
 
@@ -247,7 +248,6 @@ class Loop(Dispatcher[Request]):
             if connection.pinged_at > connection.heard_at:
                 if now > connection.pinged_at + timeout:
                     self._fail(connection, TimeoutError(f"a keep-alive ping got no answer within {timeout:g} s"))
-            elif now > connection.heard_at + interval:
+            elif now > connection.heard_at + interval and connection.session.ping():
                 connection.pinged_at = now
-                connection.session.ping()
                 self._unwritten.add(connection)

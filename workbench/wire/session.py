@@ -62,8 +62,8 @@ class Session(Protocol):
     def cancel(self, exchange: Exchange) -> None:
         """Give up a request. The connection takes no new ones afterwards."""
 
-    def ping(self) -> None:
-        """Ask the server for a sign of life."""
+    def ping(self) -> bool:
+        """Ask the server for a sign of life, and say whether that could be done."""
 
     def outgoing(self) -> Buffer:
         """The next bytes to write, or none."""

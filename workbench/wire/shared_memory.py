@@ -113,6 +113,8 @@ class _Dispatcher(Dispatcher[_Prepared]):
     def _place(self, placed: _Placed) -> Call:
         """Copy the inputs into a region, and return the call that points to it."""
         call, arrays, datatypes, input_sizes = placed.prepared
+        if 0 in input_sizes.values():  # Triton refuses an empty stretch of a region
+            return call
         output_sizes = {}
         if placed.first_try and call.repeatable and not call.top_k:  # an output that has grown needs a second try
             output_sizes = self._memory.output_sizes.get(placed.prepared.key, {})

@@ -143,7 +143,7 @@ class Socket:
             self._low_water = size
 
     def keep_alive(self, seconds: float) -> None:
-        """Have the system probe the connection while it is idle, when no thread of ours looks at it."""
+        """Have the system probe the connection when we send no pings: while it is idle, or in a long call."""
         if self.sock and hasattr(socket, "TCP_KEEPIDLE"):
             self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
             self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, min(max(int(seconds), 1), 32767))
