@@ -91,5 +91,4 @@ def _run_shard(packed: bytes) -> _Shard:
                 pass
         except WorkbenchError as error:
             failure = error
-    witnesses = answers.witnesses.kept[:1]
-    return _Shard(*answers.finished_rows(), answers.version, witnesses, job.size, job.refusal, failure)
+    return _Shard(*answers.finished_rows(), answers.version, answers.witnesses.kept, job.size, job.refusal, failure)
