@@ -100,7 +100,7 @@ class PythonEngine(Engine):
         text = f"{type(error).__name__}: {error}"
         for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
             if self._code.defines(frame.f_globals):
-                return ModelError(f"{text} ({frame.f_code.co_filename}, line {line})")
+                return ModelError(f"{text} ({Path(frame.f_code.co_filename).name}, line {line})")
         return ModelError(text)
 
     @staticmethod

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -15,6 +15,7 @@ from jh2.config import H2Configuration
 from jh2.connection import ConnectionInputs, H2Connection, H2ConnectionStateMachine
 from jh2.errors import ErrorCodes
 from jh2.exceptions import H2Error, StreamClosedError
+from jh2.hyperframe.frame import Frame
 from jh2.settings import SettingCodes, Settings
 
 from ..errors import ConnectionLost, FormatError, NoHandshake, UnavailableError, WorkbenchError
@@ -56,6 +57,7 @@ class _Http2(H2Connection):
 
     def __init__(self) -> None:
         super().__init__(_UNCHECKED)
+        self._frames: list[bytes] = []
         self.state_machine = _StateMachine()
         self.max_inbound_frame_size = _FRAME
         ours = {
@@ -66,7 +68,19 @@ class _Http2(H2Connection):
         }
         self.local_settings = Settings(client=True, initial_values=ours)
         self.initiate_connection()
+        self._frames.append(self.data_to_send())  # the preface
         self.increment_flow_control_window(_WINDOW - self.inbound_flow_control_window)
+
+    def _prepare_for_sending(self, frames: Iterable[Frame]) -> None:
+        """A list in place of jh2's buffer saves two copies of every tensor."""
+        for frame in frames:
+            self._frames.append(frame.serialize())
+
+    def take_frames(self) -> bytes:
+        """The bytes to write."""
+        data = b"".join(self._frames)
+        self._frames.clear()
+        return data
 
     def clear_outbound_data_buffer(self) -> None:
         """Called at a GOAWAY, when the streams before it still need their bytes sent."""
@@ -178,8 +192,7 @@ class GrpcSession:
                 budget -= self._send_some(stream, budget)
                 if not budget:
                     break
-        data: bytes = self._http2.data_to_send()
-        return data
+        return self._http2.take_frames()
 
     def _send_some(self, stream: _Stream, budget: int) -> int:
         """Frame as much of a request as flow control and the budget allow, and return how many bytes that was."""

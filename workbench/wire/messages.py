@@ -40,7 +40,13 @@ def frame(parts: Sequence[Buffer], compression: str | None = None) -> list[Buffe
     prefix = _PREFIX.pack(bool(compression), size)
     if size < SMALL:
         return [b"".join([prefix, *parts])]
-    return [prefix, *filter(len, parts)]
+    chunks: list[Buffer] = [prefix]
+    for part in parts:
+        if len(chunks[-1]) + len(part) < SMALL:  # each chunk costs a frame
+            chunks[-1] = b"".join([chunks[-1], part])
+        elif len(part):
+            chunks.append(part)
+    return chunks
 
 
 class MessageReader:
@@ -58,6 +64,9 @@ class MessageReader:
 
     def feed(self, data: bytes) -> list[Buffer]:
         """The messages that these bytes complete."""
+        if not self._prefix and data[: _PREFIX.size] == _PREFIX.pack(False, max(len(data) - _PREFIX.size, 0)):
+            self._check(len(data) - _PREFIX.size)  # the usual case: just one whole message, not compressed
+            return [memoryview(data)[_PREFIX.size :]]
         rest = memoryview(data)
         messages = []
         while rest:
