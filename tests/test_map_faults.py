@@ -124,7 +124,8 @@ def test_no_row_goes_twice_while_the_model_stays(repo, protocol):
     with wb.serve(repo, arguments=zoo.FAST) as server, wb.connect(getattr(server, protocol)) as client:
         for _ in range(20):
             client["add"].map(ROWS[:12])
-        assert client.statistics("add")["inferences"].item() == 240
+        client["add"].map(ROWS)  # it lasts long enough to be checked on its way
+        assert client.statistics("add")["inferences"].item() == 240 + len(ROWS)
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["here", "executor"])

@@ -19,7 +19,7 @@ from .answers import Answers
 from .batch import Batch
 from .caller import Caller
 
-_COUNTER_LAG_SECONDS = 0.01  # Triton counts a request just after it has answered it
+_COUNTER_LAGS = (0.0005, 0.005, 0.02)  # seconds to wait, since Triton counts a request just after it has answered it
 _TOLERANCE = 1e-3  # of an output's largest value, for arithmetic that varies with the batch that a row is run in
 
 
@@ -39,7 +39,7 @@ class ReloadWatch:
         latest = {name: versions.latest(caller, name) for name, version in pinned.items() if not version}
         self._step_versions = {name: version for name, version in latest.items() if version}
         self._counts = self._read_counts()
-        self._counted_rows = 0
+        self._counts_at_row_0 = dict(self._counts)
         self._confirmed = np.zeros(len(answers.done), bool)
         self._due = time.monotonic() + 1
 
@@ -68,9 +68,10 @@ class ReloadWatch:
         """False if the server did not say. A reload starts the counters again, and the witnesses then go again."""
         rows = self._answers.finished
         counts = self._read_counts()
-        if self._fall_short(counts, rows):
-            time.sleep(_COUNTER_LAG_SECONDS)
-            counts = self._read_counts()
+        for seconds in _COUNTER_LAGS:
+            if self._fall_short(counts, rows):
+                time.sleep(seconds)
+                counts = self._read_counts()
         if self._fall_short(counts, rows):
             try:
                 changed = self._a_witness_differs()
@@ -81,10 +82,10 @@ class ReloadWatch:
                     "the same rows get other answers than when the call began. The model was loaded again from "
                     "other files, or the server's replicas differ. Run it again."
                 )
+            self._counts_at_row_0 = dict.fromkeys(self._models, -rows)  # the counters have only the rows from here on
         if any(name not in counts for name in self._counts):
             return False
         self._counts = counts
-        self._counted_rows = rows
         return True
 
     def _a_witness_differs(self) -> bool:
@@ -95,9 +96,11 @@ class ReloadWatch:
         return False
 
     def _fall_short(self, counts: Mapping[str, int], rows: int) -> bool:
-        """Whether a model has counted fewer rows since the last check than it has answered."""
-        answered = rows - self._counted_rows
-        return any(counts[name] < before + answered for name, before in self._counts.items() if name in counts)
+        """Whether a model's counter has fallen, or has fewer rows than this call alone has had answered."""
+        for name, first in self._counts_at_row_0.items():
+            if name in counts and counts[name] < max(first + rows, self._counts.get(name, 0)):
+                return True
+        return False
 
     def _read_counts(self) -> dict[str, int]:
         """The rows that each model has run since it was loaded, where the server tells."""

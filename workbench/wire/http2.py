@@ -9,8 +9,8 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
+import jh2.events as events
 import numpy as np
-from jh2 import events
 from jh2.config import H2Configuration
 from jh2.connection import ConnectionInputs, H2Connection, H2ConnectionStateMachine
 from jh2.errors import ErrorCodes
