@@ -35,10 +35,10 @@ def demo(
 
 def init(folder: Path, as_json: Json = False) -> None:
     """Lay out the notebooks and their data in FOLDER. Nothing is overwritten."""
-    from ..examples import demo as job
+    from ..examples import starter
 
     folder = local_path(folder)
-    written, kept = job.init(folder)
+    written, kept = starter.init(folder)
     left = f", and left {len(kept)} that exist" if kept else ""
     show(
         as_json,

@@ -1,18 +1,16 @@
-"""The main job without a browser, and the notebooks laid out in a folder of the user's."""
+"""`workbench demo`: the first job, done without a browser."""
 
 from __future__ import annotations
 
 import warnings
-from pathlib import Path
 from typing import Any
 
 from .. import plot
 from .._helpers import files
 from .._helpers.files import StrPath
-from ..config.layout import files_in
 from ..errors import FileError, NotFoundError, SetupError, WorkbenchWarning
 from ..measure.benchmark import bench
-from . import connect, digits, sentences, shipped
+from . import connect, digits, sentences
 
 PLOTS = ("digits", "top_k", "confusion", "similarity", "embeddings", "lenet_latency", "embed_latency")
 
@@ -60,20 +58,3 @@ def demo(out: StrPath, overwrite: bool = False) -> dict[str, Any]:
         "runs": runs,
         "plots": [paths[name] for name in drawn],
     }
-
-
-def init(folder: StrPath) -> tuple[list[Path], list[Path]]:
-    """Copy the notebooks and the data into `folder`. Returns the files written, and those left because they exist."""
-    root = files.local_path(folder)
-    # Only the notebooks themselves: running them leaves files beside them.
-    sources = {f"notebooks/{file.name}": file for file in sorted(shipped("notebooks").glob("*.ipynb"))}
-    sources |= {f"data/{name}": file for name, file in files_in(shipped("data")).items()}
-    written: list[Path] = []
-    kept: list[Path] = []
-    for name, source in sources.items():
-        target = root / name
-        if target.exists() or target.is_symlink():
-            kept.append(target)
-        else:
-            written.append(files.write(target, files.read_bytes(source)))
-    return written, kept
