@@ -8,7 +8,7 @@ import pytest
 
 import workbench as wb
 from workbench._helpers import files
-from workbench.examples import demo
+from workbench.examples import demo, starter
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
@@ -103,16 +103,16 @@ def test_scratch_files_lie_beside_the_notebook_and_are_kept(tmp_path, monkeypatc
 def test_init_copies_nothing_that_a_notebook_wrote(tmp_path, monkeypatch):
     for name in ("notebooks/a.ipynb", "notebooks/workbench-scratch/words.py", "data/digit.png"):
         files.write(tmp_path / "checkout" / name, "")
-    monkeypatch.setattr(demo, "shipped", lambda part: tmp_path / "checkout" / part)
+    monkeypatch.setattr(starter, "shipped", lambda part: tmp_path / "checkout" / part)
     monkeypatch.setenv("HOME", str(tmp_path))
-    written, _ = demo.init("~/mine")
+    written, _ = starter.init("~/mine")
     assert written == [tmp_path / "mine/notebooks/a.ipynb", tmp_path / "mine/data/digit.png"]
 
 
 def test_paths_are_expanded_and_urls_and_misspelt_options_refused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HOME", str(tmp_path))
-    for call in (wb.examples.build, demo.demo, demo.init):
+    for call in (wb.examples.build, demo.demo, starter.init):
         with pytest.raises(wb.FileError, match="s3:// URL"):
             call("s3://bucket/models")
     assert not list(tmp_path.iterdir())
