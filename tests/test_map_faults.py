@@ -88,6 +88,9 @@ def test_a_version_that_is_replaced_is_an_error_and_mixes_no_rows(repo, name):
 @pytest.mark.parametrize(("name", "shared"), [("add", False), ("add", True), ("outer", False)])
 def test_other_files_under_the_same_version_are_an_error_and_mix_no_rows(repo, name, shared):
     def replace():
+        # Early in an executor's first shard, so that few of the batches that are kept come from before.
+        while client.statistics("add")["inferences"].item() < 200:
+            time.sleep(0.02)
         source = repo.path / "add/1/model.py"
         source.write_text(source.read_text().replace("x + 0", "x + 1000 * (x > 10)"))  # the first batches stay
         client.load("add")
@@ -98,7 +101,7 @@ def test_other_files_under_the_same_version_are_an_error_and_mix_no_rows(repo, n
         wb.serve(repo, arguments=zoo.FAST) as server,
         wb.connect(server.grpc_url) as client,
         ThreadPoolExecutor(1) as pool,
-        after(1.3, replace),
+        after(0, replace),
         pytest.raises(wb.ModelError, match="other answers than when the call began") as error,
     ):
         client[name].map(np.tile(ROWS, (8, 1)), executor=pool if shared else None)

@@ -42,6 +42,8 @@ class ReloadWatch:
         self._counts_at_row_0 = dict(self._counts)
         self._confirmed = np.zeros(len(answers.done), bool)
         self._due = time.monotonic() + 1
+        self._reloaded = False
+        self._passed: set[int] = set()  # the first rows of the witnesses that went again since the last reload
 
     def check(self, now: bool = False) -> None:
         """Raise if the model has changed, and take back the rows that may have come from the new one."""
@@ -73,6 +75,10 @@ class ReloadWatch:
                 time.sleep(seconds)
                 counts = self._read_counts()
         if self._fall_short(counts, rows):
+            self._reloaded = True
+            self._passed.clear()
+            self._counts_at_row_0 = dict.fromkeys(self._models, -rows)  # the counters have only the rows from here on
+        if self._reloaded:  # also at later checks: a shard that was under way brings rows from before the reload
             try:
                 changed = self._a_witness_differs()
             except WorkbenchError:
@@ -82,7 +88,6 @@ class ReloadWatch:
                     "the same rows get other answers than when the call began. The model was loaded again from "
                     "other files, or the server's replicas differ. Run it again."
                 )
-            self._counts_at_row_0 = dict.fromkeys(self._models, -rows)  # the counters have only the rows from here on
         if any(name not in counts for name in self._counts):
             return False
         self._counts = counts
@@ -90,9 +95,14 @@ class ReloadWatch:
 
     def _a_witness_differs(self) -> bool:
         for batch, before in self._answers.witnesses.kept:
+            first_row = int(batch.index[0])
+            if first_row in self._passed:
+                continue
             after = self._send_again(batch)
-            if not _alike(before, after):
-                return _alike(after, self._send_again(batch))  # a model whose answers are random differs from itself
+            # A model whose answers are random differs from itself too.
+            if not _alike(before, after) and _alike(after, self._send_again(batch)):
+                return True
+            self._passed.add(first_row)
         return False
 
     def _fall_short(self, counts: Mapping[str, int], rows: int) -> bool:

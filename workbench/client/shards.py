@@ -76,7 +76,7 @@ def _merge(job: Job, answers: Answers, shard: _Shard) -> WorkbenchError | None:
         answers.put(shard.rows, shard.outputs)
         answers.version = shard.version
         for batch, outputs in shard.witnesses:
-            answers.witnesses.offer(batch, outputs)
+            answers.witnesses.consider(batch, outputs)
     return shard.failure
 
 

@@ -17,13 +17,21 @@ class Witnesses:
 
     def __init__(self) -> None:
         self.kept: list[tuple[Batch, Arrays]] = []
-        self.offered = 0
+        self._batches = 0
+        self._candidates = 0
         self._sizes: list[int] = []
-        self._stride = 4
+        self._stride = 1
 
     def offer(self, batch: Batch, outputs: Arrays) -> None:
-        self.offered += 1
-        if (self.offered - 1) % self._stride:
+        """Take note of any batch that was answered."""
+        if self._batches % 4 == 0:
+            self.consider(batch, outputs)
+        self._batches += 1
+
+    def consider(self, batch: Batch, outputs: Arrays) -> None:
+        """Take note of a batch that was picked already, as by a shard's worker."""
+        self._candidates += 1
+        if (self._candidates - 1) % self._stride:
             return
         # A view would keep the whole window of rows that it was cut from.
         arrays = {name: array.copy() for name, array in batch.arrays.items()}
