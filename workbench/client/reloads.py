@@ -75,6 +75,8 @@ class ReloadWatch:
                 time.sleep(seconds)
                 counts = self._read_counts()
         if self._fall_short(counts, rows):
+            if not any(count < self._counts.get(name, 0) for name, count in counts.items()):
+                self._confirmed[:] = False  # rows in flight may have hidden the reload from earlier checks
             self._reloaded = True
             self._passed.clear()
             self._counts_at_row_0 = dict.fromkeys(self._models, -rows)  # the counters have only the rows from here on
