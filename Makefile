@@ -71,5 +71,5 @@ benchmarks: .venv/.test
 
 # Left out: PyTorch, whose pins would force the CUDA build, and perf-analyzer, whose version depends on glibc.
 lock:
-	.venv/bin/uv pip compile --quiet --universal --python-version 3.11 --no-annotate --custom-compile-command 'make lock' \
-		--no-emit-package perf-analyzer $(foreach extra,paddle dask s3 checks,--extra $(extra)) pyproject.toml --output-file requirements.lock
+	echo torch | .venv/bin/uv pip compile --quiet --universal --python-version 3.11 --no-annotate --custom-compile-command 'make lock' \
+		--excludes - --no-emit-package perf-analyzer $(foreach extra,hf paddle dask s3 checks,--extra $(extra)) pyproject.toml --output-file requirements.lock
