@@ -78,12 +78,10 @@ def scratch(name: str = "") -> None:
 @cache
 def tokenizer() -> Any:
     """MiniLM's tokenizer, set to cut at 256 tokens and not to pad."""
-    from tokenizers import Tokenizer, Truncation
+    from tokenizers import Tokenizer
 
-    settings = Tokenizer.from_file(minilm("tokenizer.json"))
-    settings.padding = None
-    settings.truncation = Truncation(256)
-    return settings.compile()
+    loaded = Tokenizer.from_str(building.tokenizing().configured(pads=False))
+    return loaded.compile() if hasattr(loaded, "compile") else loaded  # from tokenizers 1.0
 
 
 @names_misspelt_options

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import shutil
+import tempfile
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,10 +22,10 @@ from .samples import path
 
 if TYPE_CHECKING:
     from ..config.repository import Repository
+    from ..importers import parts
 
-TOKENS = dict.fromkeys(("input_ids", "attention_mask", "token_type_ids"), ("INT64", [-1]))
 TEXT_MODELS = ("tokenize", "bert", "pool", "embed")
-_STEPS = Path(__file__).with_name("models")
+_IMPORTERS = Path(__file__).parents[1] / "importers"
 
 
 @names_misspelt_options
@@ -60,17 +61,24 @@ def _add_lenet(repo: Repository, gpus: bool | Sequence[int] | None = None, overw
 
 def _add_text_models(repo: Repository, gpus: bool | Sequence[int] | None = None, overwrite: bool = False) -> None:
     from ..config.model_config import Config
+    from ..importers import parts
 
     weights = minilm()
-    vocabulary = minilm("tokenizer.json")
-    pooled = {"last_hidden_state": ("FP32", [-1, 384]), "attention_mask": TOKENS["attention_mask"]}
-    tokenize = Config.from_specs("tokenize", inputs={"text": ("BYTES", [1])}, outputs=TOKENS, gpus=False)
     bert = Config.from_model(weights, name="bert", **_placement(gpus))
-    pool = Config.from_specs("pool", inputs=pooled, outputs={"embedding": ("FP32", [384])}, gpus=False)
-    repo.add("tokenize", _STEPS / "tokenizer.py", config=tokenize, files=[vocabulary], overwrite=overwrite)
+    with tempfile.TemporaryDirectory(prefix="workbench-examples-") as scratch:
+        for part in (parts.tokenize(Path(scratch), tokenizing()), parts.pool(Path(scratch), 384)):
+            repo.add(part.role, part.folder, config=part.config, max_batch_size=32, overwrite=overwrite)
     repo.add("bert", weights, config=bert, overwrite=overwrite)
-    repo.add("pool", _STEPS / "pooler.py", config=pool, overwrite=overwrite)
-    repo.add("embed", config=Config.ensemble("embed", [tokenize, bert, pool]), overwrite=overwrite)
+    steps = [repo[name] for name in ("tokenize", "bert", "pool")]
+    repo.add("embed", config=Config.ensemble("embed", steps), overwrite=overwrite)
+
+
+def tokenizing() -> parts.Tokenizing:
+    """MiniLM's tokenizer, with the length that its authors use."""
+    from ..importers import parts
+
+    description = files.read_text(minilm("tokenizer.json"))
+    return parts.Tokenizing(description, ["input_ids", "attention_mask", "token_type_ids"], max_length=256)
 
 
 def repository() -> Path:
@@ -85,7 +93,8 @@ def repository() -> Path:
 
 def with_lenet() -> Path:
     """The example repository in the cache, with LeNet at least."""
-    sources = [path("lenet.onnx"), Path(__file__), Path(kit.__file__), *sorted(_STEPS.glob("*.py"))]
+    steps = [_IMPORTERS / "parts.py", *sorted(_IMPORTERS.glob("steps/*.py"))]
+    sources = [path("lenet.onnx"), Path(__file__), Path(kit.__file__), *steps]
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in sources)).hexdigest()[:12]
     folder = files.cache_dir() / "examples" / digest / "examples"
     _ensure(folder, ["lenet"])

@@ -17,8 +17,8 @@ from ..errors import ConfigError, ExistsError, FormatError
 from ..lint import folder_rules, import_rules, named_files, repository_rules, text_rules
 from ..tensors.description import FILES
 from . import payload, probing, settings, storing, versions
+from .dependents import ensembles_with, pinned_versions
 from .payload import Payload
-from .steps import ensembles_with, pinned_versions
 
 
 @dataclass

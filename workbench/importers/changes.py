@@ -15,7 +15,7 @@ from ..errors import ConfigError, InputError, NotFoundError
 from ..lint import named_files
 from . import payload, settings, storing, versions
 from .adding import Addition
-from .steps import ensembles_with, pinned_versions
+from .dependents import ensembles_with, pinned_versions
 
 
 def add(

@@ -1,1 +1,0 @@
-"""The Python steps of the `embed` ensemble. They are copied into repositories, not imported."""

@@ -1,0 +1,1 @@
+"""The ready-made Python steps of ensembles. They are copied into repositories, and import nothing of the workbench."""
