@@ -39,6 +39,7 @@ HIDDEN_OPTIONS = {
     "compare": WORKLOAD_OPTIONS,
     "tune": WORKLOAD_OPTIONS,
     "verify": ["outputs", "pad", "trim", "timeout", "parameters"],
+    "evaluate": ["outputs", "pad", "priority", "timeout", "parameters"],
     "examples.connect": list(inspect.signature(wb.connect).parameters)[1:],
 }
 

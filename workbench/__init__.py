@@ -54,6 +54,8 @@ _HOMES = {
     "Comparison": "measure.comparison",
     "verify": "measure.verification",
     "Verification": "measure.verification",
+    "evaluate": "measure.evaluation",
+    "Evaluation": "measure.evaluation",
     "tune": "measure.tuning",
     "Tuning": "measure.tuned",
 }
@@ -77,6 +79,7 @@ if TYPE_CHECKING:
     from .lint.linter import lint
     from .measure.benchmark import bench
     from .measure.comparison import Comparison, compare
+    from .measure.evaluation import Evaluation, evaluate
     from .measure.run import Run
     from .measure.sweeps import Sweep, sweep
     from .measure.tuned import Tuning

@@ -22,6 +22,7 @@ from .batch import Batch
 from .caller import Caller
 from .reloads import ReloadWatch
 from .result import Result
+from .result.frames import Layout
 from .rows import REQUEST_BYTES, Rows
 from .sender import Job, Sender
 
@@ -63,7 +64,9 @@ def run(
     def result(outputs: dict[str, np.ndarray]) -> Result:
         latency_ms = (time.perf_counter() - started) * 1e3
         datatypes = rows.signature.output_datatypes
-        return Result(outputs, caller.name, latency_ms, version=answers.version or "", datatypes=datatypes)
+        layout = Layout(rows.count, rows.index, bool(job.call.top_k))
+        version = answers.version or ""
+        return Result(outputs, caller.name, latency_ms, version=version, datatypes=datatypes, layout=layout)
 
     partials.set(None)
     executor = options.get("executor")

@@ -13,10 +13,12 @@ from ..tensors import binding
 from ..tensors.signature import Signature
 from ..tensors.specs import Specs
 from ..wire.seam import Call, Endpoint
-from . import mapping
+from . import label_files, mapping
 from .caller import REQUEST_OPTIONS, Caller, Names
 from .management.manager import Manager
 from .result import Result
+from .result.frames import Layout
+from .row_index import shared_index
 from .sequence import ModelSequence
 
 if TYPE_CHECKING:
@@ -37,6 +39,7 @@ class Model(Shown):
         self._caller = Caller(endpoint)
         self._manager = manager
         self._partials = mapping.Partials()
+        self._class_names: tuple[Signature | None, Sequence[str]] = (None, ())  # as read for this signature
 
     @property
     def _signature(self) -> Signature:
@@ -92,7 +95,7 @@ class Model(Shown):
         """Send one request, and return its reply.
 
         Args:
-            *inputs: The inputs in order, or one dict of them.
+            *inputs: The inputs in order, or one dict of them. One value beside rows is repeated.
             outputs: The outputs to return, in this order. Default: all, in the config's order.
             timeout: Seconds to wait. Default: the client's.
             **keywords: Inputs by name, and these options, none of which is set by default: `request_id` (text),
@@ -129,8 +132,10 @@ class Model(Shown):
         caller.require_fitting(call)
         signature = caller.signature.for_values(inputs)
         arrays, rows = signature.fit(inputs, named)
+        count = rows or signature.open_rows(arrays) or 1
+        index = shared_index((*inputs, *named.values()) if named else inputs, count)
         raw = caller.send(caller.endpoint.prepare(call, arrays, signature.datatypes), timeout)
-        return self._result(raw, call, rows, started)
+        return self._result(raw, call, rows, started, Layout(count, index, call.top_k > 0))
 
     def _split(
         self, inputs: Sequence[object], keywords: Mapping[str, object], options: Sequence[str]
@@ -138,7 +143,9 @@ class Model(Shown):
         """The keywords that are inputs, and those that are options."""
         return binding.split_keywords(self._signature.datatypes, bool(inputs), keywords, options)
 
-    def _result(self, raw: object, call: Call, rows: int | None, started: float) -> Result:
+    def _result(
+        self, raw: object, call: Call, rows: int | None, started: float, layout: Layout | None = None
+    ) -> Result:
         caller = self._caller
         try:
             outputs, request_id, version, parameters = caller.decode(raw, call, rows)
@@ -148,7 +155,21 @@ class Model(Shown):
             outputs, request_id, version, parameters = caller.decode(raw, call, rows)
         latency_ms = (time.perf_counter() - started) * 1e3
         datatypes = caller.signature.output_datatypes
-        return Result(outputs, self.name, latency_ms, request_id, version, parameters, datatypes=datatypes)
+        if layout is None:
+            layout = Layout(None if caller.signature.batching else 1, ranked=call.top_k > 0)
+        elif rows is None and any(array.shape[:1] != (layout.rows,) for array in outputs.values()):
+            layout = layout if layout.rows == 1 else Layout(1, ranked=layout.ranked)  # one answer for all of axis 0
+        return self._with_class_names(
+            Result(outputs, self.name, latency_ms, request_id, version, parameters, datatypes=datatypes, layout=layout)
+        )
+
+    def _with_class_names(self, result: Result) -> Result:
+        signature = self._caller.signature
+        if signature.label_files:
+            if self._class_names[0] is not signature:
+                self._class_names = signature, label_files.class_names(self._manager, self.name, signature)
+            result.class_names = self._class_names[1]
+        return result
 
     def map(
         self,
@@ -170,7 +191,7 @@ class Model(Shown):
         After an error or an interrupt, the finished rows are in the exception's `partial`, and in `model.partial`.
 
         Args:
-            *data: The inputs in order; or one dict, DataFrame or Dataset of them.
+            *data: The inputs in order; or one dict, DataFrame or Dataset of them. One value beside rows is repeated.
             outputs: The outputs to return, in this order. Default: all, in the config's order.
             batch_size: Rows in a request. Default: the model's limit, within 16 MB.
             pad: One value, or a dict by input, with which rows of different lengths fill up a batch. Default: only
@@ -199,7 +220,7 @@ class Model(Shown):
         try:
             self.refresh()
             named, options = self._split(data, keywords, _MAP_OPTIONS)
-            return mapping.run(self._caller, data, named, options, self._partials)
+            return self._with_class_names(mapping.run(self._caller, data, named, options, self._partials))
         except WorkbenchError as error:
             raise error.about(f"model {self.name!r}") from error.__cause__
 

@@ -9,12 +9,14 @@ import numpy as np
 
 from .. import tensors
 from ..errors import InputError, RaggedError, WorkbenchError, positive, unknown
+from ..tensors import repeats
 from ..tensors.shapes import Shape, fit_row, misfit
 from ..tensors.signature import Signature
 from ..tensors.specs import TensorSpec
 from ..tensors.values import Column
 from . import datasets, padding
 from .batch import Batch
+from .row_index import shared_index
 
 _WINDOW_ROWS, _WINDOW_BYTES = 2**14, 2**25
 REQUEST_BYTES = 2**24  # what a batch stays within, unless the caller chooses its size
@@ -31,12 +33,14 @@ class Rows:
         first: int = 0,
         keywords: Mapping[str, object] | None = None,
     ) -> None:
+        given = [*values, keywords]
         values = datasets.as_values(signature.inputs, values)
         self.signature = signature = signature.for_values(values, rows=True)
         self.first = first
         pairs = signature.bind(values, keywords, rows=True, padded=pad is not None)
         self.columns = {spec: datasets.as_column(column) for spec, column in pairs}
         self.count = self._count()
+        self.index = shared_index(given, self.count)
         if isinstance(pad, Mapping):
             self.pad = dict(pad)
         else:
@@ -47,24 +51,35 @@ class Rows:
         self.row_bytes = sum(_row_bytes(spec, self._convert(spec, 0, 1)) for spec in self.columns) or 1  # of row 0
 
     def _count(self) -> int:
-        """The number of rows. A shape input may be given once, and is then repeated for each."""
-        shared = [
-            spec
-            for spec, column in self.columns.items()
-            if spec.name in self.signature.shape_inputs and _is_one_value(spec, column)
-        ]
+        """The number of rows. An input that was given one value beside them gets that value in each."""
+        shared = [spec for spec, column in self.columns.items() if self._is_one_value(spec, column)]
+        if len(shared) == len(self.columns):  # no rows to stand beside
+            shared = [spec for spec in shared if spec.name in self.signature.shape_inputs]
         counts = {
             spec.name: datasets.count(spec, column) for spec, column in self.columns.items() if spec not in shared
         }
         if len(set(counts.values())) > 1:
-            raise InputError(f"the inputs have different numbers of rows: {counts}. Make them equal.")
+            raise InputError(f"the inputs have different numbers of rows: {counts}. {repeats.ADVICE}")
         count = max(counts.values(), default=1 if shared else 0)
         if not count:
             raise InputError("the data is empty; give at least one row.")
         for spec in shared:
-            value = tensors.as_array(self.columns[spec])
-            self.columns[spec] = np.broadcast_to(value, (count, *value.shape))
+            self.columns[spec] = self._repeated(spec, count)
         return count
+
+    def _is_one_value(self, spec: TensorSpec, column: object) -> bool:
+        if spec.name in self.signature.shape_inputs:
+            return _is_one_shape(spec, column)
+        return repeats.is_one_value(column, self.signature.dims(spec))
+
+    def _repeated(self, spec: TensorSpec, count: int) -> np.ndarray:
+        """A view, which takes the memory of one row."""
+        read = tensors.convert if spec.datatype == "BYTES" else tensors.as_array  # text is encoded only once
+        try:
+            value = read(self.columns[spec], spec.datatype)
+        except InputError as error:
+            raise error.about(f"input {spec.name!r}") from None
+        return np.broadcast_to(value, (count, *value.shape))
 
     def part(self, places: slice | np.ndarray) -> dict[str, object]:
         """Some rows as they were given, chosen by a slice or by an array of places."""
@@ -209,7 +224,7 @@ class Rows:
         return batch
 
 
-def _is_one_value(spec: TensorSpec, column: object) -> bool:
+def _is_one_shape(spec: TensorSpec, column: object) -> bool:
     """Whether what was given for a shape input is one shape, and not a shape for each row."""
     if not isinstance(column, list | tuple | np.ndarray) or not len(column):
         return False

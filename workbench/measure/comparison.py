@@ -22,11 +22,10 @@ from .counters import Figures, Meter
 from .likeness import differences
 from .load import Load, Records, check_concurrency, drive, warm_up
 from .measurements import percent_of
-from .rounds import FEWEST_ROUNDS, Rounds
+from .rounds import FEWEST_ROUNDS, Rounds, burst_size
 from .run import Run
 from .workload import OPTIONS, Workload, for_both
 
-_BURST = 0.04  # seconds for each model's turn
 _WARM_UP = 0.2
 _DURATION = 10.0
 _DURATION_FOR_EVERY_ROW = 30.0
@@ -205,7 +204,7 @@ def _interleaved(
         if any(workload.cached for workload in workloads):
             meters = [Meter(workload.caller) for workload in workloads]
             doubts = ["It was interrupted before the response cache's share was known."]
-        count = _burst_size(min(speeds), concurrency, duration)
+        count = burst_size(min(speeds), concurrency, duration)
         wanted = max(workloads[0].full_pass if needs_every_row(metric) else 0, rounds.fewest_requests)
 
         def burst(side: int) -> None:
@@ -243,14 +242,6 @@ def _interleaved(
     result.doubt = " ".join(doubts or rounds.shortfall() or _missed_rows(result, runs))
     result.data = runs[1].settings["data"]
     return result
-
-
-def _burst_size(speed: float, concurrency: int, duration: float | None) -> int:
-    """How many requests a turn has, at `speed` requests a second: at least enough to fill the loop."""
-    count = max(speed * _BURST, 3 * concurrency)
-    if duration:
-        count = min(count, speed * duration / (4 * FEWEST_ROUNDS))
-    return math.ceil(max(count, concurrency, 2))
 
 
 def _settled(interval: tuple[float, float], tolerance: float) -> bool:

@@ -12,6 +12,15 @@ from .measurements import percent_of
 
 FEWEST_ROUNDS = 6  # for an interval
 _RESAMPLES = 200
+_BURST = 0.04  # seconds for each model's turn
+
+
+def burst_size(speed: float, concurrency: int, duration: float | None) -> int:
+    """How many requests a turn has, at `speed` requests a second: at least enough to fill the loop."""
+    count = max(speed * _BURST, 3 * concurrency)
+    if duration:
+        count = min(count, speed * duration / (4 * FEWEST_ROUNDS))
+    return math.ceil(max(count, concurrency, 2))
 
 
 class Rounds:

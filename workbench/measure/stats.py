@@ -61,6 +61,14 @@ def _woodruff(values: np.ndarray, percent: float) -> tuple[float, float]:
     return float(low), float(high) if share + half < 1 or len(values) * (1 - share) >= TAIL_SAMPLES else math.inf
 
 
+def share_interval(hits: int, count: int) -> tuple[float, float]:
+    """Wilson's 95% interval of a share of independent samples."""
+    z = 1.959964
+    centre = (hits + z**2 / 2) / (count + z**2)
+    half = z * math.sqrt(hits * (count - hits) / count + z**2 / 4) / (count + z**2)
+    return centre - half if hits else 0.0, centre + half if hits < count else 1.0
+
+
 def chance_of_at_most(count: int, samples: int, share: float) -> float:
     """The chance that at most `count` of the samples are of a kind that makes up `share` of all (the binomial CDF)."""
     logs = (

@@ -1,45 +1,48 @@
-"""`verify`: whether two models, or one at several batch sizes, give the same answers."""
+"""`verify`: whether a model gives the answers of a reference, or its own at other batch sizes."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .._helpers.display import Part, Shown, Table
+from ..client import datasets
 from ..client.model import Model, caller_of
 from ..client.result import Result
 from ..client.rows import Rows
-from ..errors import InputError, ModelError, WorkbenchError, check_options, positive
-from .workload import by_name, for_both, positional
+from ..errors import InputError, ModelError, WorkbenchError, check_options, names_misspelt_options, positive
+from ..plot import judging
+from . import differences, references
+from .differences import Difference
+from .workload import by_name, for_another, positional
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.axes import Axes
 
 
 _CALL_OPTIONS = ("outputs", "request_id", "parameters", "priority", "top_k")
 _MAP_OPTIONS = ("batch_size", "pad", "trim", "concurrency", "retries", "timeout", "executor", "progress")
 
 
-class Difference(NamedTuple):
-    output: str
-    ok: bool
-    max_abs: float  # infinite for rows of different shapes or text, and for a NaN on one side
-    worst_row: int  # the row furthest beyond the tolerance, or nearest to it
-    rows_off: int
-    batch_size: int | None  # at which the worst row was seen; None for `map`'s own choice
-    note: str = ""
-
-
 class Verification(Shown):
     """What `verify` found: `ok`, and the `differences` by output. It is true if the answers agree."""
 
-    def __init__(self, subject: str, differences: Mapping[str, Difference]) -> None:
+    def __init__(
+        self,
+        subject: str,
+        differences: Mapping[str, Difference],
+        by_row: Mapping[str, np.ndarray] | None = None,
+        not_compared: Sequence[str] = (),
+    ) -> None:
+        """`by_row` has each row's difference as a multiple of what is allowed."""
         self.subject = subject
         self.differences = dict(differences)
-        self.ok = all(difference.ok for difference in self.differences.values())
+        self.not_compared = list(not_compared)  # the outputs for which the reference had no answers
+        self.ok = bool(differences) and all(difference.ok for difference in self.differences.values())
+        self._by_row = dict(by_row or {})
 
     def __bool__(self) -> bool:
         return self.ok
@@ -50,13 +53,23 @@ class Verification(Shown):
 
         return pd.DataFrame(list(self.differences.values()))
 
+    @names_misspelt_options
+    def plot(self, ax: Axes | None = None) -> Axes:
+        """Each row's difference in each output, against what is allowed.
+
+        Args:
+            ax: The Axes to draw on. Default: those of a new figure.
+        """
+        return judging.differences(self._by_row, "Same answers" if self.ok else "Different answers", ax)
+
     def _view(self) -> tuple[Part, ...]:
         rows = [
             (d.output, "yes" if d.ok else "NO", d.max_abs, d.worst_row, d.rows_off, d.note)
             for d in self.differences.values()
         ]
         table = Table(["output", "agrees", "largest difference", "worst row", "rows off", ""], rows)
-        return f"{'Same' if self.ok else 'Different'} answers: {self.subject}", table
+        notes = [f"The reference has no answers for {', '.join(self.not_compared)}."] if self.not_compared else []
+        return f"{'Same' if self.ok else 'Different'} answers: {self.subject}", table, *notes
 
 
 def verify(
@@ -75,8 +88,10 @@ def verify(
 
     Args:
         model: The model to check.
-        reference: The model whose answers are right. By default, the model's batched answers are held to its
-            answers for one row at a time, and it is an error if no rows can be batched.
+        reference: What is right: a `Model`; a function of the data, such as a transformers pipeline or a torch module;
+            or its answers, as an array, a list of dicts, or a dict, DataFrame or `Result` with some of the outputs.
+            By default, the model's batched answers are held to its answers for one row at a time, and it is an
+            error if no rows can be batched.
         data: The rows, as `map` takes them. There is no default.
         rtol: The difference allowed, as a share of the reference's value. Default 0.001.
         atol: The difference allowed on top of that. Default 0.0001.
@@ -85,36 +100,57 @@ def verify(
             `progress`, `outputs`, `request_id`, `parameters`, `priority` and `top_k`.
     """
     check_options(options, ["rtol", "atol", "batch_sizes", *_MAP_OPTIONS, *_CALL_OPTIONS])
-    if data is None and not isinstance(reference, Model):
+    if data is None and not callable(reference) and not isinstance(reference, Model | Result):
         reference, data = None, reference
-    if data is None or not isinstance(model, Model) or not isinstance(reference, Model | None):
+    if data is None or not isinstance(model, Model):
         raise InputError("call verify(model, reference, data), or verify(model, data) to compare batch sizes.")
     positive(rtol=rtol or None, atol=atol or None)
     size = options.pop("batch_size", None)
     if batch_sizes is not None and np.ndim(batch_sizes) != 1:
         raise InputError(f"batch_sizes= takes a list, such as [2, 32], got {batch_sizes!r}.")
     sizes = list(batch_sizes) if batch_sizes is not None and len(batch_sizes) else [size]
+    pad = options.get("pad")
+    data = datasets.as_column(data) if isinstance(data, Iterator) else data
+    expected: Mapping[str, np.ndarray] | None = None
+    worst: dict[str, tuple[Difference, np.ndarray]] = {}
     try:
+        named = by_name(model, data, pad)
         if reference is None or reference is model:
-            reference, named = None, by_name(model, data, options.get("pad"))
             subject = f"{model.name} in batches and row by row{_require_batches(model, named, sizes, options)}"
-        else:
-            named, theirs = for_both(model, reference, data, options.get("pad"))
+            alone: dict[str, Any] = options | {"batch_size": 1, "concurrency": 1}
+            expected = model.map(named, **alone)
+        elif isinstance(reference, Model):
             subject = " and ".join(f"{side.name} at {caller_of(side).endpoint.url}" for side in (model, reference))
+        else:
+            subject = f"{model.name} and the reference {'function' if callable(reference) else 'answers'}"
     except WorkbenchError as error:
         raise error.about(f"model {model.name!r}") from None
-    if reference is None:
-        alone: dict[str, Any] = options | {"batch_size": 1, "concurrency": 1}
-        expected = model.map(named, **alone)
-    else:
-        expected = reference.map(*positional(reference, theirs), **options)
-    worst: dict[str, tuple[float, Difference]] = {}
+    if expected is None and isinstance(reference, Model):
+        expected = reference.map(*positional(reference, for_another(reference, named, data)), **options)
+    not_compared: list[str] = []
     for size in sizes:
-        actual = model.map(named, batch_size=size, **options)
-        for name, score, difference in _differences(actual, expected, rtol, atol):
-            if name not in worst or score > worst[name][0]:
-                worst[name] = score, difference._replace(batch_size=size)
-    return Verification(subject, {name: difference for name, (_, difference) in worst.items()})
+        result = model.map(named, batch_size=size, **options)
+        if expected is None:
+            expected = _answers(reference, model, data, named, result)
+            not_compared = [name for name in result if name not in expected]
+        actual = {name: output for name, output in result.items() if name not in not_compared}
+        for difference, by_row in differences.between(actual, expected, rtol, atol):
+            name = difference.output
+            if name not in worst or by_row.max() > worst[name][1].max():
+                worst[name] = difference._replace(batch_size=size), by_row
+    found = {name: difference for name, (difference, _) in worst.items()}
+    return Verification(subject, found, {name: by_row for name, (_, by_row) in worst.items()}, not_compared)
+
+
+def _answers(
+    reference: object, model: Model, data: object, named: Mapping[str, object], result: Result
+) -> dict[str, np.ndarray]:
+    """Those of a reference that is no `Model`, by output. An error inside the user's function is left as it is."""
+    answers = references.call(reference, model, data, named) if callable(reference) else reference
+    try:
+        return references.matched(answers, result)
+    except WorkbenchError as error:
+        raise error.about(f"model {model.name!r}") from None
 
 
 def _require_batches(
@@ -149,58 +185,3 @@ def _require_batches(
     except ModelError as error:
         raise error.about(f"rows {pair.index.tolist()} could not be run as a batch") from None
     return "" if batched == rows.count else f" ({batched} of {rows.count} rows could be batched)"
-
-
-def _differences(actual: Result, expected: Result, rtol: float, atol: float) -> list[tuple[str, float, Difference]]:
-    theirs = dict(expected)
-    if len(actual) == len(expected) and not actual.keys() & expected.keys():
-        theirs = dict(zip(actual, expected.values(), strict=True))
-    found = []
-    for name in {**actual, **theirs}:
-        if name not in actual or name not in theirs:
-            note = "only one of the two has it; choose with outputs="
-            found.append((name, math.inf, Difference(name, False, math.inf, 0, 0, None, note)))
-            continue
-        a, b = actual[name], theirs[name]
-        gaps, excess = _all_rows(a, b, rtol, atol)
-        row = int(excess.argmax())
-        shapes = np.shape(a[row]), np.shape(b[row])
-        note = f"its shape is {list(shapes[0])}, not {list(shapes[1])}" if shapes[0] != shapes[1] else ""
-        off = int((excess > 1).sum())
-        found.append((name, float(excess[row]), Difference(name, not off, float(gaps.max()), row, off, None, note)))
-    return found
-
-
-def _all_rows(a: np.ndarray, b: np.ndarray, rtol: float, atol: float) -> np.ndarray:
-    """`_rows` for whole outputs: a block at a time to save memory, or a row at a time where shapes may differ."""
-    parts = []
-    if a.dtype != object and b.dtype != object:
-        for first in range(0, len(a), 256):
-            parts.append(_rows(a[first : first + 256], b[first : first + 256], rtol, atol))
-    else:
-        for ours, theirs in zip(a, b, strict=True):
-            parts.append(_rows(_as_batch(ours), _as_batch(theirs), rtol, atol))
-    return np.concatenate(parts, axis=1)
-
-
-def _as_batch(row: object) -> np.ndarray:
-    return np.array(row, getattr(row, "dtype", object))[None]
-
-
-def _rows(a: np.ndarray, b: np.ndarray, rtol: float, atol: float) -> np.ndarray:
-    """For each row, its largest difference, and that as a multiple of what is allowed."""
-    if a.shape != b.shape:
-        return np.full((2, len(a)), math.inf)
-    a, b = a.reshape(len(a), -1), b.reshape(len(b), -1)
-    with np.errstate(all="ignore"):
-        if object in (a.dtype, b.dtype):
-            gap = excess = np.where(a == b, 0, math.inf)
-        else:
-            same = (a == b) | ((a != a) & (b != b))
-            gap = np.abs(a.astype(float) - b)
-            excess = gap + 2  # integers must be equal, even where a float cannot show their difference
-            if "f" in (a.dtype.kind, b.dtype.kind):
-                excess = gap / (atol + rtol * np.abs(b.astype(float)))
-            gap = np.where(same, 0, np.where(np.isnan(gap), math.inf, gap))
-            excess = np.where(same, 0, np.where(np.isnan(excess), math.inf, excess))
-    return np.array([gap.max(axis=1, initial=0), excess.max(axis=1, initial=0)])

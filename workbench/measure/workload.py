@@ -14,6 +14,7 @@ from ..client.model import Model, caller_of
 from ..client.rows import Rows
 from ..client.sequence import sequence_id
 from ..errors import InputError, check_options, positive
+from ..tensors import repeats
 from ..wire.seam import Dispatcher
 from . import counters, stats
 from .made_up import MadeUp, check_shapes
@@ -26,11 +27,16 @@ _LARGE_REQUEST_BYTES = 2**25
 
 def positional(model: Model, data: object) -> Sequence[object]:
     """`data` as `map` would take it: a list or tuple with one entry for each of several inputs is spread."""
-    if isinstance(data, list | tuple) and data and not isinstance(data[0], Mapping):
-        inputs = len(model.inputs)
-        if (inputs > 1 and len(data) <= inputs) or (not inputs and isinstance(data, tuple)):
-            return data
-    return [data]
+    if not isinstance(data, list | tuple) or not data or isinstance(data[0], Mapping):
+        return [data]
+    if not model.inputs:
+        return data if isinstance(data, tuple) else [data]
+    if len(model.inputs) == 1 or len(data) > len(model.inputs):
+        return [data]
+    dims = caller_of(model).signature.dims(model.inputs[0])
+    are_rows_of_first_input = all(repeats.is_one_value(entry, dims) for entry in data)
+    are_records = isinstance(data, list) and all(isinstance(entry, tuple) for entry in data)
+    return [data] if are_rows_of_first_input or are_records else data
 
 
 def by_name(model: Model, data: object, pad: object = None) -> dict[str, object]:
@@ -41,13 +47,18 @@ def by_name(model: Model, data: object, pad: object = None) -> dict[str, object]
 def for_both(first: Model, second: Model, data: object, pad: object = None) -> tuple[dict[str, object], object]:
     """The same data for two models. Inputs are matched by name or, where no name is shared, in order."""
     named = by_name(first, data, pad)
-    theirs = set(second.inputs.names)
+    return named, for_another(second, named, data)
+
+
+def for_another(model: Model, named: dict[str, object], data: object) -> object:
+    """The data for a second model, given what `by_name` made of it for the first."""
+    theirs = set(model.inputs.names)
     if named.keys() <= theirs:
-        return named, named
+        return named
     if named.keys() & theirs or theirs & set(getattr(data, "columns", ())):  # a table may have columns for both
-        return named, data
+        return data
     columns = tuple(named.values())
-    return named, columns[0] if len(columns) == len(theirs) == 1 else columns
+    return columns[0] if len(columns) == len(theirs) == 1 else columns
 
 
 class Workload:

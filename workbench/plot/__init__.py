@@ -1,8 +1,9 @@
-"""Plots of outputs and latencies. Each takes plain data and `ax=`, and returns its Axes."""
+"""Plots of outputs and latencies. Each takes plain data and `ax=`, and returns the Axes that it drew on."""
 
 from .canvas import panels, save
 from .diagram import pipeline
 from .latency import breakdown, curve, histogram, percentiles, timeline, trials
+from .marking import entities
 from .outputs import confusion, embeddings, images, similarity, top_k
 
 __all__ = [
@@ -10,6 +11,7 @@ __all__ = [
     "confusion",
     "curve",
     "embeddings",
+    "entities",
     "histogram",
     "images",
     "panels",

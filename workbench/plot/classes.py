@@ -76,27 +76,33 @@ def _by_index(names: object) -> dict[int, str]:
 
 
 def compare(
-    predictions: np.ndarray | None, labels: np.ndarray | None, names: object
+    predictions: np.ndarray | None, labels: np.ndarray | None, names: object, known: dict[int, str] | None = None
 ) -> tuple[np.ndarray | None, np.ndarray | None, Names]:
     """As `compare_both`, where either may be missing."""
     if predictions is not None and labels is not None:
-        return compare_both(predictions, labels, names)
+        return compare_both(predictions, labels, names, known)
     if predictions is not None:
         said = _read_predictions(predictions, None)
-        return said.values, None, Names(said.names if names is None else names, said.count)
+        return said.values, None, Names(said.names or known if names is None else names, said.count)
     if labels is not None:
         truth = read_labels(labels, "labels")
         return None, truth.values, Names(names, truth.count)
     return None, None, Names(None)
 
 
-def compare_both(predictions: np.ndarray, labels: np.ndarray, names: object) -> tuple[np.ndarray, np.ndarray, Names]:
-    """The predicted and the true classes, in a form in which equal classes are equal, and their names."""
+def compare_both(
+    predictions: np.ndarray, labels: np.ndarray, names: object, known: dict[int, str] | None = None
+) -> tuple[np.ndarray, np.ndarray, Names]:
+    """The predicted and the true classes, in a form in which equal classes are equal, and their names.
+
+    `known` has the names that the model itself gives to some or all of its classes.
+    """
     truth = read_labels(labels, "labels")
     said = _read_predictions(predictions, truth)
+    said.names = said.names or known
     if names is None and said.names:
         if truth.is_text:
-            texts = [said.names.get(index, str(index)) for index in said.values]
+            texts = [said.names.get(index, str(index)) for index in said.values.tolist()]
             return np.array(texts, object), truth.values, Names(None)
         names = {int(index): str(index) for index in [*said.values, *truth.values]} | said.names
     if said.count and truth.count and said.count != truth.count:

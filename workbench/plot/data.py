@@ -76,6 +76,22 @@ def partial_rows(value: object) -> np.ndarray | None:
     return getattr(value, "rows", None) if isinstance(value, Mapping) else None
 
 
+class _Output(dict[str, object]):
+    """One output of a result, with the row numbers that it has if it is partial."""
+
+    rows: np.ndarray | None = None
+
+
+def chosen(result: Mapping[str, object], wanted: Sequence[str]) -> Mapping[str, object]:
+    """A result with only the first of these outputs that it has. If it has none, it stays whole."""
+    name = next((name for name in wanted if name in result), None)
+    if name is None:
+        return result
+    output = _Output({name: result[name]})
+    output.rows = partial_rows(result)
+    return output
+
+
 def as_table(array: np.ndarray, what: str, expected: str) -> np.ndarray:
     """Rows of one axis each, without any further axes of size 1."""
     if array.dtype == object and isinstance(array.flat[0], np.ndarray):

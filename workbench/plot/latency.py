@@ -121,17 +121,17 @@ def timeline(latencies: object, times: ArrayLike | None = None, *, ax: Axes | No
     ax = axes(ax, title="Timeline", x="request" if times is None else "time (s)", y="latency (ms)")
     starts = np.arange(len(values)) if times is None else np.asarray(times)
     if not failed.all():
-        rows = _thinned(np.flatnonzero(~failed), values)
+        rows = thinned(np.flatnonzero(~failed), values)
         ax.scatter(starts[rows], values[rows], color=BLUE, s=5, linewidths=0, alpha=0.5, rasterized=True)
     if failed.any():
-        rows = _thinned(np.flatnonzero(failed), values)
+        rows = thinned(np.flatnonzero(failed), values)
         ax.scatter(starts[rows], values[rows], color=RED, marker="x", label="failed", alpha=0.5, rasterized=True)
         legend_below(ax)
     ax.set_ylim(bottom=0)
     return ax
 
 
-def _thinned(rows: np.ndarray, latencies: np.ndarray) -> np.ndarray:
+def thinned(rows: np.ndarray, latencies: np.ndarray) -> np.ndarray:
     """Of too many rows to draw, evenly spaced ones and the slowest."""
     if len(rows) <= _MOST_DOTS:
         return rows

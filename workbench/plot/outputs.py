@@ -1,7 +1,8 @@
 """Plots of what classifiers and embedding models answer.
 
 Data may be arrays, lists, pandas objects (taken by place), torch tensors, or a `Result` or `read_inputs`' data with one
-tensor. A partial result picks its own rows from the other arguments.
+tensor. Of a classifier's several outputs, `label` and `scores` are read. A partial result picks its own rows from the
+other arguments.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..errors import InputError, names_misspelt_options, positive
-from . import classes, data
+from . import classes, classifiers, data
 from .canvas import BLUE, GREEN, PALETTE, RED, axes, legend_beside, legend_columns, legend_name, plain
 from .pictures import as_list, pixels
 
@@ -45,7 +46,7 @@ def images(
         pictures: For each row an array (channels first or last), a Pillow image, an image file or its bytes.
         predictions: For each row a class or a score for each class, or a `Result`. Default: none.
         labels: The true class of each row: a number, a name or a one-hot row. Default: none.
-        names: The names of the classes in order, or a dict by class number. Default: the numbers.
+        names: The names of the classes in order, or a dict by class number. Default: the result's, or the numbers.
         limit: The most images to draw; past it, mistakes come first. Default: 40.
         columns: Images side by side. Default: 10.
         ax: The Axes to draw on. Default: those of a new figure.
@@ -55,8 +56,9 @@ def images(
     positive(whole=True, limit=limit, columns=columns)
     if pictures is None:
         raise InputError("expected images, got None.")
+    predictions, known = classifiers.predictions(predictions)
     given, remark = data.aligned(images=as_list(pictures), predictions=predictions, labels=labels)
-    said, truth, name = classes.compare(given.get("predictions"), given.get("labels"), names)
+    said, truth, name = classes.compare(given.get("predictions"), given.get("labels"), names, known)
     count = len(given["images"])
     judged = said is not None and truth is not None
     wrong = np.asarray(said != truth) if judged else np.zeros(count, bool)
@@ -110,16 +112,19 @@ def top_k(scores: object, k: int = 5, *, names: object = None, label: object = N
     Args:
         scores: A score for each class, or a `Result` with one row. Unless they sum to 1, they go through a softmax.
         k: How many classes to draw. Default: 5.
-        names: The names of the classes in order, or a dict by class number. Default: the numbers.
+        names: The names of the classes in order, or a dict by class number. Default: the result's, or the numbers.
         label: The true class, whose bar is green: a number, a name or a one-hot row. Default: none.
         ax: The Axes to draw on. Default: those of a new figure.
     """
     positive(whole=True, k=k)
-    values = _scores_of_one_row(scores)
+    values = _scores_of_one_row(classifiers.scores(scores))
+    known = classifiers.class_names(scores)
+    if names is None and known:
+        names = {index: known.get(index, str(index)) for index in range(len(values))}
     name = classes.Names(names, len(values))
     true = None if label is None else _one_label(label, name, len(values))
     unit = "probability (%)"
-    if values.min() < 0 or abs(values.sum() - 1) > 1e-2:
+    if not classifiers.are_probabilities(scores, values):
         values = np.exp(values - values.max())
         values /= values.sum()
         unit = "probability after a softmax (%)"
@@ -162,13 +167,14 @@ def confusion(labels: object, predictions: object, *, names: object = None, ax: 
     Args:
         labels: The true class of each row: a number, a name or a one-hot row.
         predictions: For each row a class or a score for each class, or a `Result`.
-        names: The names of the classes in order, or a dict by class number. Default: the numbers.
+        names: The names of the classes in order, or a dict by class number. Default: the result's, or the numbers.
         ax: The Axes to draw on. Default: those of a new figure.
     """
     if labels is None or predictions is None:
         raise InputError("expected both labels and predictions, got None.")
+    predictions, known = classifiers.predictions(predictions)
     given, remark = data.aligned(labels=labels, predictions=predictions)
-    said, truth, name = classes.compare_both(given["predictions"], given["labels"], names)
+    said, truth, name = classes.compare_both(given["predictions"], given["labels"], names, known)
     count = len(truth)
     present, codes = np.unique(np.concatenate([truth, said]), return_inverse=True)
     counts = np.zeros((len(present), len(present)), int)

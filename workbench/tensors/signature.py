@@ -10,7 +10,7 @@ import numpy as np
 
 from .. import tensors
 from ..errors import InputError, ModelError, WorkbenchWarning, unknown
-from . import binding
+from . import binding, repeats
 from .shapes import Shape, agrees, fit_request, fit_row, misfit
 from .specs import Samples, Specs, TensorSpec
 
@@ -35,6 +35,9 @@ class Signature:
         self.inputs = Specs(_spec(tensor, self.is_batched(tensor["name"])) for tensor in inputs)
         self.outputs = Specs(_spec(tensor, self.batching) for tensor in outputs)
         self.formats: dict[str, str] = {tensor["name"]: tensor["format"] for tensor in inputs if "format" in tensor}
+        self.label_files: dict[str, str] = {
+            tensor["name"]: tensor["label_filename"] for tensor in outputs if tensor.get("label_filename")
+        }
         self.datatypes = {spec.name: spec.datatype for spec in self.inputs}
         self.output_datatypes = {spec.name: spec.datatype for spec in self.outputs}
         self._outputs = {spec.name: spec for spec in self.outputs}
@@ -80,7 +83,11 @@ class Signature:
         places = self.inputs
         if not self.ordered:
             places = Specs(spec for spec in self.inputs if spec.name not in (keywords or ()))
-            binding.refuse_swaps(places, values, lambda spec, shape: padded or self._takes(spec, shape, rows), rows)
+            samples = list(values)
+            for place, (spec, value) in enumerate(zip(places, values, strict=False)):
+                if rows and repeats.is_one_value(value, self.dims(spec)):
+                    samples[place] = [value]
+            binding.refuse_swaps(places, samples, lambda spec, shape: padded or self._takes(spec, shape, rows), rows)
         return binding.by_name(self.inputs, binding.by_place(places, values), keywords)
 
     def _takes(self, spec: TensorSpec, shape: Shape, row: bool) -> bool:
@@ -107,11 +114,13 @@ class Signature:
         """The arrays of one request, and its batch size if the model batches."""
         arrays = {}
         rows = None
+        lone = []  # the inputs that were given one value, which any rows beside them share
         if not self.batching and values and type(values[0]) is Samples:
             if any(len(column) != 1 for column in values[0].values()):
                 raise InputError("the data has several rows, and the model does not batch. Use map().")
             values = [{name: column[0] for name, column in values[0].items()}]
-        for spec, given in self.bind(values, keywords):
+        pairs = self.bind(values, keywords)
+        for spec, given in pairs:
             array = given
             batched = self.batching and spec.name not in self.shape_inputs
             try:
@@ -127,17 +136,29 @@ class Signature:
                     raise InputError(f"the data is empty; expected shape {list(spec.shape)}.")
                 if shape is None:
                     raise misfit(array.shape, spec.shape)
-                if batched and shape[0] != rows:
+                if batched and len(pairs) > 1 and shape != array.shape and repeats.is_one_value(given, spec.shape[1:]):
+                    lone.append(spec.name)
+                elif batched and shape[0] != rows:
                     rows = self._check_rows(shape[0], rows)
             except InputError as error:
                 where = "" if error.row is None else f", row {error.row}"
                 raise error.about(f"input {spec.name!r}{where}") from None
             arrays[spec.name] = array if shape == array.shape else array.reshape(shape)
+        for name in lone:
+            rows = rows or 1
+            arrays[name] = arrays[name].repeat(rows, axis=0)
         return arrays, rows
+
+    def open_rows(self, arrays: Mapping[str, np.ndarray]) -> int | None:
+        """For a model that does not batch: the length of axis 0, if it is open in every tensor and these share it."""
+        if any(spec.shape[:1] != (-1,) for spec in (*self.inputs, *self.outputs)):
+            return None
+        lengths = {len(array) for array in arrays.values()}
+        return lengths.pop() if len(lengths) == 1 else None
 
     def _check_rows(self, rows: int, others: int | None) -> int:
         if others is not None:
-            raise InputError(f"it has {rows} row(s) where the inputs before it have {others}. Make them equal.")
+            raise InputError(f"it has {rows} row(s) where the inputs before it have {others}. {repeats.ADVICE}")
         if rows > self.max_batch_size:
             raise InputError(
                 f"{rows} rows are more than the max_batch_size of {self.max_batch_size}. Use map(), which splits them."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,8 @@ from ..._helpers.display import Shown, Table, View, number, preview
 from ..._helpers.files import StrPath
 from ...errors import FormatError, InputError, names_misspelt_options, unknown
 from ...wire.seam import Parameters
-from . import saving
+from . import frames, saving
+from .frames import Layout
 from .saving import is_ragged
 
 if TYPE_CHECKING:
@@ -26,6 +27,9 @@ class Result(Shown, Mapping[str, np.ndarray]):
 
     # Set on the partial result of a `map` only: `result[name][k]` belongs to row `rows[k]` of the data.
     rows: np.ndarray | None = None
+    # The names in the label file of a classifier that gives `label` and `scores`, where that file is on this machine.
+    class_names: Sequence[str] = ()
+    _layout = Layout()
 
     def __init__(
         self,
@@ -37,8 +41,10 @@ class Result(Shown, Mapping[str, np.ndarray]):
         parameters: Parameters | None = None,
         *,
         datatypes: Mapping[str, str] | None = None,
+        layout: Layout = _layout,
     ) -> None:
         self._outputs = outputs
+        self._layout = layout
         self.model = model
         self.latency_ms = latency_ms
         self._datatypes = datatypes or {}  # Triton's, by output name: float32 holds both FP32 and BF16
@@ -74,15 +80,12 @@ class Result(Shown, Mapping[str, np.ndarray]):
             name: The output. Default: the only one.
         """
         name = self._one(name)
-
-        def decoded(array: np.ndarray) -> np.ndarray:
-            if array.dtype != object:
-                raise InputError(f"model {self.model!r}: output {name!r} holds {array.dtype} numbers, not text.")
-            items = [item.decode() if isinstance(item, bytes) else decoded(item) for item in array.flat]
-            return tensors.objects(items).reshape(array.shape)
-
+        array = self[name]
+        if not frames.is_text(array):
+            dtype = array[0].dtype if is_ragged(array) else array.dtype
+            raise InputError(f"model {self.model!r}: output {name!r} holds {dtype} numbers, not text.")
         try:
-            return decoded(self[name])
+            return frames.decoded(array)
         except UnicodeDecodeError as error:
             raise FormatError(
                 f"model {self.model!r}: output {name!r} holds {error.object[:40]!r}, which is not UTF-8. "
@@ -118,14 +121,22 @@ class Result(Shown, Mapping[str, np.ndarray]):
         records = []
         try:
             for (row, rank), entry in np.ndenumerate(text.reshape(-1, text.shape[-1])):
-                score, _, rest = entry.partition(":")
-                index, _, label = rest.partition(":")
-                # Triton splits its label file at line feeds, and keeps the rest of what Windows wrote.
-                label = label.removeprefix("\ufeff").rstrip("\r")
-                records.append((row, rank + 1, int(index), label or None, float(score)))
+                records.append((row, rank + 1, *frames.ranked_class(entry)))
         except (ValueError, AttributeError):
             raise InputError(f"model {self.model!r}: labels() reads the answer to infer(..., top_k=k).") from None
         return pd.DataFrame(records, columns=["row", "rank", "index", "label", "score"])
+
+    def to_pandas(self) -> pd.DataFrame:
+        """A row for each row of the data, on the data's index, and a column for each output.
+
+        Text is decoded, and bytes that are not UTF-8 stay bytes. An output with one value a row is a column of
+        scalars, and any other has an array in each cell. With `top_k=`, an output gives the columns `NAME_index`,
+        `NAME_label` and `NAME_score`. A partial result has only its finished rows.
+        """
+        try:
+            return frames.frame(self._outputs, self._layout, self.rows)
+        except InputError as error:
+            raise error.about(f"model {self.model!r}") from None
 
     @staticmethod
     def check_path(path: StrPath) -> Path:
