@@ -246,6 +246,8 @@ def test_entities_are_marked_where_the_model_found_them(models):
 def test_nested_entities_and_long_text():
     found = [{"label": "LOC", "start": 8, "end": 12}, {"label": "ORG", "start": 0, "end": 12}]
     assert repr(wb.plot.entities("Bank of Peru.", found)) == "[Bank of [Peru LOC] ORG]."
+    wb.plot.save(wb.plot.entities("Bank of Peru.", found), file := io.BytesIO())
+    assert file.getvalue().startswith(b"\x89PNG")
     ax = plt.subplots()[1]
     assert wb.plot.entities("word " * 10**4, found, ax=ax) is ax
     assert ax.get_title("left") == "The first 40 lines"

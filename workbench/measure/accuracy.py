@@ -78,7 +78,9 @@ def predictions(
         )
     [(output, scores)] = chosen.items()
     count = np.size(scores[0])
-    if output in caller_of(model).signature.label_files and count > max(len(known or ()), 1):
+    caller = caller_of(model)
+    may_have_file = output in caller.signature.label_files or bool(caller.description.steps)  # a step's is passed on
+    if may_have_file and count > max(len(known or ()), 1):
         # Triton gives the names in a label file only with a ranking. A local model has none to give.
         with contextlib.suppress(InputError, ModelError):
             every_class: dict[str, Any] = options | {"outputs": output, "top_k": count}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import textwrap
 from collections.abc import Iterable, Sequence
-from typing import IO, TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -98,14 +98,15 @@ def save(ax: Axes | Sequence[Axes] | np.ndarray, file: files.StrPath | IO[bytes]
     """Write a figure, and close it.
 
     Args:
-        ax: The figure's Axes, or several of them as `panels` gives.
+        ax: The figure's Axes, or several of them as `panels` gives; or what `entities` gives.
         file: A path, whose ending names the format, such as .png, .svg or .pdf. With no ending, or into an open
             file, a PNG is written.
         overwrite: Whether to replace a file that has other content. Default: False.
     """
     import matplotlib.pyplot as plt
 
-    figure = np.asarray(ax).flat[0].figure
+    drawn: Any = np.asarray(ax).flat[0]
+    figure = (drawn if hasattr(drawn, "figure") else drawn.plot()).figure
     if hasattr(file, "write"):
         figure.savefig(file, format="png", dpi=_DPI)
     else:

@@ -82,12 +82,16 @@ def _font_with(char: str) -> str | None:
 
 
 def _fonts() -> Iterator[tuple[str, frozenset[int]]]:
-    installed = {font.name for font in font_manager.fontManager.ttflist if font.weight == 400}
-    others = sorted(name for name in installed if not name.startswith(("Last Resort", "cm", "STIXNonUni")))
-    return ((name, _codes(name)) for name in (_FONT, *others))
+    """The regular fonts, without those whose glyphs are placeholders or stand at other characters' codes."""
+    files = {
+        font.name: font.fname
+        for font in font_manager.fontManager.ttflist
+        if (font.weight, font.style, font.stretch) == (400, "normal", "normal")
+        and not font.name.startswith(("Last Resort", "cm", "STIXNonUni"))
+    }
+    return ((name, _codes(files[name])) for name in (_FONT, *sorted(files)))
 
 
 @functools.cache
-def _codes(name: str) -> frozenset[int]:
-    file = font_manager.findfont(font_manager.FontProperties(family=[name]))
+def _codes(file: str) -> frozenset[int]:
     return frozenset(font_manager.get_font(file).get_charmap())
