@@ -114,7 +114,7 @@ def test_a_model_that_hangs_while_loading_is_stopped(repo):
 
 @pytest.mark.parametrize(
     ("name", "value", "message"),
-    [("platform", "darwin", "WORKBENCH_URL"), ("platform", "win32", "WSL2"), ("version_info", (3, 13), "3.11 or 3.12")],
+    [("platform", "darwin", "WORKBENCH_URL"), ("platform", "win32", "WSL2")],
 )
 def test_where_it_cannot_run_it_says_what_to_do(monkeypatch, tmp_path, name, value, message):
     with monkeypatch.context() as patch, pytest.raises(wb.SetupError, match=message):

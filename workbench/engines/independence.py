@@ -135,7 +135,7 @@ def _same(got: np.ndarray, expected: np.ndarray) -> bool:
     if got.shape != expected.shape or got.dtype.kind != "f":
         return False
     typical = np.median(np.abs(_finite(expected)), axis=0)
-    # Not np.isclose: in numpy 1.x, which the local Triton has, it fails on NaN if `atol` is an array.
+    # Not np.isclose: in numpy 1.x, which the local Triton's stub has, it fails on NaN if `atol` is an array.
     near = np.abs(got.astype(np.float64) - expected) <= 1e-5 * (np.abs(_finite(expected)) + typical)
     return bool((near | (got == expected) | (np.isnan(got) & np.isnan(expected))).all())
 

@@ -1,10 +1,15 @@
-"""A model that runs in a child process, where it can crash, hang or hold the GIL without harm to its owner."""
+"""A model that runs in a child process, where it can crash, hang or hold the GIL without harm to its owner.
+
+The local Triton's stub is such an owner too. It has another numpy, and perhaps another Python, so this module imports
+only the standard library until it is asked for more.
+"""
 
 from __future__ import annotations
 
 import _thread
 import contextlib
 import io
+import math
 import os
 import pickle
 import subprocess
@@ -14,27 +19,53 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from .._helpers import forks
 from ..errors import DeadlineError, ModelError
-from . import frameworks
-from .frameworks import Arrays, Predictor, failure
+
+if TYPE_CHECKING:
+    from .frameworks import Predictor
+
+Message = TypeVar("Message")
+Answer = TypeVar("Answer")
 
 _TRIAL_SECONDS = 60
+_PICKLE_PROTOCOL = 5  # large buffers go to and from the pipe with no copy in between
 
 
 class WorkerDied(ModelError):
     """The child process ended before it answered."""
 
+    status: int | None = None
 
-class Worker:
-    """One predictor in a child process. A child that has died, or that still owes an answer, is replaced."""
 
-    def __init__(self, load: Callable[[], Predictor], load_seconds: float = 600, quiet: bool = False) -> None:
-        """`load` is pickled, and called in the child. With `quiet`, what the child prints is dropped."""
+class _Question(NamedTuple):
+    """What a child asks of its owner before it can answer."""
+
+    content: object
+
+
+class Worker(Generic[Message, Answer]):
+    """One function in a child process."""
+
+    def __init__(
+        self,
+        load: Callable[[], Callable[[Message], Answer]],
+        load_seconds: float = 600,
+        quiet: bool = False,
+        python: Sequence[str] = (sys.executable,),
+        own_session: bool = True,
+    ) -> None:
+        """`load` is pickled, and called in the child, which the command `python` starts.
+
+        With `quiet`, what the child prints is dropped. In its `own_session`, an interrupt passes it by.
+        """
         self._load = load
         self._load_seconds = load_seconds
         self._quiet = quiet
+        self._python = python
+        self._own_session = own_session
         self._child: subprocess.Popen[bytes] | None = None
         self._ready = False  # whether the child is loaded, and every answer of it has been read
         forks.watch(self)
@@ -42,32 +73,40 @@ class Worker:
 
     def _start(self) -> None:
         self.close()
-        # Not multiprocessing, which would run the user's script again. In its own session, an interrupt passes it by.
+        # Not multiprocessing, which would run the user's script again.
         self._child = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from {__name__} import work; work()"],
+            [*self._python, "-P", "-c", f"from {__name__} import work; work()"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL if self._quiet else None,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path)), "GLOG_minloglevel": "2"},
-            start_new_session=True,
+            start_new_session=self._own_session,
         )
+        self.pid = self._child.pid
         answer = self._exchange(self._load, self._load_seconds)
         if isinstance(answer, Exception):
             self.close()
             raise answer
         self._ready = True
 
-    def run(self, arrays: Arrays, timeout: float) -> Arrays:
+    def run(self, message: Message, timeout: float) -> Answer:
+        """Call the function. A child that has died, or that still owes an answer, is first replaced."""
         if not self._ready or self._child is None or self._child.poll() is not None:
             self._start()
+        return self.call(message, timeout)
+
+    def call(self, message: Message, timeout: float = math.inf, reply: Callable[[Any], object] | None = None) -> Answer:
+        """Call the function in the present child. `reply` answers whatever the child passes to `ask` meanwhile."""
         self._ready = False  # so it stays if an interrupt comes anywhere below
-        answer = self._exchange(arrays, timeout)
+        answer = self._exchange(message, timeout, reply)
         self._ready = True
         if isinstance(answer, Exception):
             raise answer
         return answer
 
-    def _exchange(self, message: object, timeout: float) -> Arrays | Exception:
+    def _exchange(
+        self, message: object, timeout: float, reply: Callable[[Any], object] | None = None
+    ) -> Answer | Exception:
         child = self._child
         assert child is not None
         assert child.stdin is not None
@@ -76,17 +115,22 @@ class Worker:
         waiting = threading.Lock()
         waiting.acquire()
         try:
-            # An interrupt inside threading.Thread.start can leave one of its locks in a broken state.
-            _thread.start_new_thread(_kill_if_late, (child, waiting, timeout))
-            pickle.dump(message, child.stdin, pickle.HIGHEST_PROTOCOL)
-            child.stdin.flush()
-            return pickle.load(child.stdout)
+            if timeout != math.inf:
+                # An interrupt inside threading.Thread.start can leave one of its locks in a broken state.
+                _thread.start_new_thread(_kill_if_late, (child, waiting, timeout))
+            while True:
+                _send(message, child.stdin)
+                answer = pickle.load(child.stdout)
+                if reply is None or not isinstance(answer, _Question):
+                    return answer
+                message = reply(answer.content)
         except (EOFError, OSError, pickle.UnpicklingError):
             self.close()
             if time.monotonic() >= deadline:
                 raise DeadlineError(f"the model gave no answer within {timeout:g} s; its worker was stopped.") from None
-            status = child.returncode
-            raise WorkerDied(f"the model's worker died (status {status}). The next call starts another.") from None
+            died = WorkerDied(f"the model's worker died (status {child.returncode}). The next call starts another.")
+            died.status = child.returncode
+            raise died from None
         except BaseException:
             self.close()
             raise
@@ -122,12 +166,19 @@ def predictor(
     backend: str, file: Path, inputs: Sequence[str], outputs: Sequence[str], threads: int, in_child: bool = False
 ) -> Iterator[Predictor]:
     """A model file, ready to be tried on made-up data: in a child process if that data could crash or hang it."""
+    from . import frameworks
+
     load = partial(frameworks.load, backend, file, inputs, outputs, threads)
     if in_child or frameworks.runtime(backend).needs_own_process(file):
         with contextlib.closing(Worker(load)) as worker:
             yield partial(worker.run, timeout=_TRIAL_SECONDS)
     else:
         yield load()
+
+
+def _send(message: object, pipe: IO[bytes]) -> None:
+    pickle.dump(message, pipe, _PICKLE_PROTOCOL)
+    pipe.flush()
 
 
 def _pipes(child: subprocess.Popen[bytes]) -> list[io.BufferedReader | io.BufferedWriter]:
@@ -145,23 +196,58 @@ def _forget_openmp(pid: int) -> None:
         file.unlink(missing_ok=True)
 
 
+# The child's side
+
+
+class _Owner:
+    """The pipes to the owner, out of the reach of what a model prints, reads or starts."""
+
+    def __init__(self) -> None:
+        # They stay open until the process has ended, which is how the owner learns of that.
+        self.messages = os.fdopen(os.dup(0), "rb", closefd=False)
+        self.answers = os.fdopen(os.dup(1), "wb", closefd=False)
+        _disconnect(0)
+        os.dup2(2, 1)
+        forks.watch(self)
+
+    def after_fork(self) -> None:
+        _disconnect(self.messages.fileno())
+        _disconnect(self.answers.fileno())
+
+
+def _disconnect(descriptor: int) -> None:
+    nothing = os.open(os.devnull, os.O_RDWR)
+    os.dup2(nothing, descriptor)
+    os.close(nothing)
+
+
+_owner: _Owner
+
+
+def ask(question: object) -> Any:
+    """Put a question to the `reply` of the call that is under way."""
+    _send(_Question(question), _owner.answers)
+    return pickle.load(_owner.messages)
+
+
 def work() -> None:
-    """The child's side. It ends when its input does, which the owner's death brings about too."""
-    answers = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # what the runtime prints must not mix with the answers
-    predict = None
+    """Answer calls until the input ends, which the owner's death brings about too."""
+    global _owner
+    _owner = _Owner()
+    function = None
     with contextlib.suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
         while True:
-            message = pickle.load(sys.stdin.buffer)
-            answer: Arrays | Exception = {}
+            message = pickle.load(_owner.messages)
+            answer: object = None
             try:
-                if predict is None:
-                    predict = message()
+                if function is None:
+                    function = message()
                 else:
-                    answer = predict(message)
+                    answer = function(message)
             except Exception as error:
+                from .frameworks import failure
+
                 answer = failure(error)
-            pickle.dump(answer, answers, pickle.HIGHEST_PROTOCOL)
-            answers.flush()
+            _send(answer, _owner.answers)
     _forget_openmp(os.getpid())
     os._exit(0)  # a framework's own clean-up may never return

@@ -6,6 +6,8 @@ import re
 
 _START_OF_ENTRY = re.compile(r"^(?=[IWE]\d{4} |\[libprotobuf )", re.MULTILINE)
 _FRAME_OF_OURS = re.compile(r"\n  (<frozen|\S*/workbench/).*")
+# What the stub puts around a worker's error: the name of the exception that carries it, and a list with no frames left.
+_RELAYED = re.compile(r"\bRelayedError: |\n+At:$(?!\n  )", re.MULTILINE)
 
 
 def cause(log: str, name: str) -> str:
@@ -15,7 +17,8 @@ def cause(log: str, name: str) -> str:
     found = re.search(own_part, text, re.DOTALL)
     if found:
         text = re.sub(r"version (\d+) is at UNAVAILABLE state: (Internal: )?", r"version \1: ", found[1])
-    return _FRAME_OF_OURS.sub("", text).strip() or "the log gives no cause."
+    text = _FRAME_OF_OURS.sub("", text)
+    return _RELAYED.sub("", text).strip() or "the log gives no cause."
 
 
 def _last_error(log: str, name: str) -> str:

@@ -26,6 +26,13 @@ def _openmp_files(session: int) -> Iterator[Path]:
                 yield file
 
 
+def _dead_workers_files(home: Path) -> Iterator[Path]:
+    """The same, of the workers that were killed along with their stubs."""
+    for record in home.glob("workers/*"):
+        if not Path("/proc", record.name, "exe").exists():  # a zombie has none
+            yield from Path("/dev/shm").glob(f"__KMP_REGISTERED_LIB_{record.name}_*")
+
+
 def _python_instances(session: int) -> int:
     """How many processes of Python models the server has. The local backends, which need no teardown, do not count."""
     count = 0
@@ -106,7 +113,7 @@ def main(owner: int, home: Path, port: int, command: list[str]) -> None:
             server.wait(2.5)
         _kill_group(server.pid)
         server.wait()
-        for region in (*leftovers, *Path("/dev/shm").glob(f"{home.name}*")):
+        for region in (*leftovers, *_dead_workers_files(home), *Path("/dev/shm").glob(f"{home.name}*")):
             region.unlink(missing_ok=True)
         shutil.rmtree(home, ignore_errors=True)
 

@@ -181,7 +181,7 @@ class Server(Shown):
         Args:
             name: The model's name.
         """
-        return runtime.has_dead_stub(self._home, name)
+        return runtime.has_crashed(self._home, name)
 
     @property
     def running(self) -> bool:

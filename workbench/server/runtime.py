@@ -2,62 +2,49 @@
 
 from __future__ import annotations
 
+import contextlib
 import csv
 import importlib.util
 import os
 import platform
 import re
+import shlex
 import shutil
 import site
 import subprocess
 import sys
-import sysconfig
 import venv
 from pathlib import Path
 
 from .._helpers import files
 from ..engines.frameworks import BACKENDS
 from ..errors import SetupError
-from . import cache
+from . import cache, stub_python
+from .stub_python import ELSEWHERE
 
 PACKAGES = ("nvidia-pytriton==0.7.0", "numpy==1.26.4")
-_PYTHON = "{}.{}".format(*sys.version_info)
 _ROOT = "pytriton/tritonserver"
 _SERVER = f"{_ROOT}/bin/tritonserver"
 _STUB = f"{_ROOT}/backends/python/triton_python_backend_stub"
-_STUB_SOURCE = f"{_ROOT}/python_backend_stubs/{_PYTHON}/triton_python_backend_stub"
-_ELSEWHERE = "point the workbench at a server: set WORKBENCH_URL, or call wb.connect(url). wb.local needs no server."
 
 
 def check_platform() -> None:
     if sys.platform != "linux":
         way = "Run the workbench inside WSL2" if sys.platform == "win32" else "Run Triton on a Linux machine"
-        raise SetupError(f"the local Triton runs only on Linux. {way}, or {_ELSEWHERE}")
-    if sys.version_info >= (3, 13):
-        raise SetupError(
-            "the local Triton needs numpy 1.x, which stops at Python 3.12. "
-            f"Use Python 3.11 or 3.12 (make lab builds 3.12 through conda), or {_ELSEWHERE}"
-        )
+        raise SetupError(f"the local Triton runs only on Linux. {way}, or {ELSEWHERE}")
     libc, version = platform.libc_ver()
     if libc != "glibc" or tuple(map(int, version.split(".")[:2])) < (2, 35):
         raise SetupError(
-            f"the local Triton needs glibc 2.35 (Ubuntu 22.04, Debian 12) or newer. Upgrade, or {_ELSEWHERE}"
+            f"the local Triton needs glibc 2.35 (Ubuntu 22.04, Debian 12) or newer. Upgrade, or {ELSEWHERE}"
         )
 
 
-def _libpython() -> Path:
-    name = f"libpython{_PYTHON}.so.1.0"
-    for folder in (Path(sys.base_prefix, "lib"), Path(sysconfig.get_config_var("LIBDIR") or "")):
-        if (folder / name).exists():
-            return folder
-    raise SetupError(
-        f"the local Triton needs {name}, which this Python lacks. Install it (apt install libpython{_PYTHON}), "
-        f"use conda's Python, or {_ELSEWHERE}"
-    )
-
-
 def folder() -> Path:
-    return files.cache_dir() / f"triton-2.51-python{_PYTHON}"
+    return files.cache_dir() / f"triton-2.51-python{stub_python.find().version}"
+
+
+def _stub_source(target: Path) -> Path:
+    return target / _ROOT / "python_backend_stubs" / stub_python.find().version / "triton_python_backend_stub"
 
 
 def install() -> Path:
@@ -111,7 +98,7 @@ def _fault(target: Path) -> str | None:
     lost = _lost_file(target)
     if lost:
         return f"{lost} is missing or damaged"
-    if _size(target / _STUB) != _size(target / _STUB_SOURCE):
+    if _size(target / _STUB) != _size(_stub_source(target)):
         return f"{_STUB} is missing or damaged"
     for program in (_STUB, _SERVER):
         if not os.access(target / program, os.X_OK):
@@ -121,7 +108,7 @@ def _fault(target: Path) -> str | None:
 
 def _place_programs(target: Path) -> None:
     with files.atomic(target / _STUB, overwrite=True) as scratch:
-        shutil.copyfile(target / _STUB_SOURCE, scratch)
+        shutil.copyfile(_stub_source(target), scratch)
     for program in (_STUB, _SERVER):
         (target / program).chmod(0o755)
 
@@ -138,15 +125,19 @@ def _download(target: Path) -> None:
         if importlib.util.find_spec("pip") is None:  # uv's environments have none
             venv.create(stage / "pip", with_pip=True, symlinks=True)
             python = str(stage / "pip/bin/python")
-        command = [python, "-m", "pip", "install", "-q", "--no-deps", "--no-user", "--only-binary=:all:", "--retries=2"]
+        stub = stub_python.find()
+        command = [python, "-m", "pip"]
+        if not stub.is_ours:
+            command += ["--python", stub.executable]
+        command += ["install", "-q", "--no-deps", "--no-user", "--only-binary=:all:", "--retries=2"]
         done = subprocess.run(
             [*command, "--target", stage / "site", *PACKAGES], capture_output=True, text=True, timeout=1500
         )
         if done.returncode:
             reason = done.stderr.strip().rpartition("\n")[2]
             raise SetupError(
-                f"the local Triton did not download ({reason}). {damage}Offline? On a connected "
-                f"Linux machine with Python {_PYTHON}, run: pip download --no-deps {' '.join(PACKAGES)} -d wheels. "
+                f"the local Triton did not download ({reason}). {damage}Offline? On a connected Linux machine "
+                f"with Python {stub.version}, run: pip download --no-deps {' '.join(PACKAGES)} -d wheels. "
                 "Copy that folder here, and set PIP_NO_INDEX=1 and PIP_FIND_LINKS to it."
             )
         _place_programs(stage / "site")
@@ -172,17 +163,19 @@ def lay_out(home: Path) -> tuple[list[str], dict[str, str]]:
     runtime = home / "runtime"
     runtime.symlink_to(install())  # a plain path, wherever the cache is
     root = runtime / _ROOT
+    stub = stub_python.find()
 
-    # A model's imports are looked for in the standard library, numpy 1.x, its own folders, and the notebook's packages.
-    venv.create(home / "python", symlinks=True)
-    packages = home / f"python/lib/python{_PYTHON}/site-packages"
-    prepare = f"workbench_startup.prepare({str(home)!a}, {_libraries()!a}, {str(Path.cwd())!a})"
+    # The stub looks for imports in the standard library, numpy 1.x, a model's folders, and the notebook's packages.
+    stub.make_environment(home / "python")
+    packages = home / f"python/lib/python{stub.version}/site-packages"
+    prepare = f"workbench_startup.prepare({str(home)!a}, {_libraries()!a}, {str(Path.cwd())!a}, {stub.is_ours})"
     (packages / "workbench.pth").write_text(f"{runtime}\nimport workbench_startup; {prepare}\n")
     shutil.copyfile(Path(__file__).with_name("startup.py"), packages / "workbench_startup.py")
-    (packages / "workbench").symlink_to(Path(__file__).parents[1])  # for the backends, without what lies beside it
+    (packages / "workbench").symlink_to(Path(__file__).parents[1])  # without what lies beside it
+    _write_worker_script(home)
 
-    (home / "stubs").mkdir()
-    (home / "backends").mkdir()
+    for name in ("stubs", "workers", "backends"):
+        (home / name).mkdir()
     (home / "backends/python").symlink_to(root / "backends/python")
     for name in BACKENDS:
         (home / "backends" / name).mkdir()
@@ -197,22 +190,47 @@ def lay_out(home: Path) -> tuple[list[str], dict[str, str]]:
     ]
     return command, {
         "PATH": os.pathsep.join([str(home / "python/bin"), os.environ.get("PATH", "")]),
-        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [str(_libpython()), os.environ.get("LD_LIBRARY_PATH")])),
+        "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [stub.libraries, os.environ.get("LD_LIBRARY_PATH")])),
         "PYTHONUTF8": "1",
     }
 
 
-def has_dead_stub(home: Path, model: str) -> bool:
-    """Whether a process of a model has died under the server in `home`, which leaves it a zombie."""
-    for record in (home / "stubs").glob("*"):
-        try:
-            state = Path("/proc", record.name, "stat").read_bytes().rpartition(b") ")[2][:1]
-            arguments = os.fsdecode(record.read_bytes()).split("\0")
-        except OSError:  # it ended in the ordinary way
-            continue
-        if state == b"Z" and _runs_model(arguments, home, model):
-            return True
+def _write_worker_script(home: Path) -> None:
+    """`worker.sh` runs this process's Python, without the search paths that `lay_out` sets for the stub."""
+    ours = home / "ours"
+    ours.mkdir()
+    (ours / "workbench").symlink_to(Path(__file__).parents[1])
+    given = [Path(entry).resolve() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep)]
+    variables = {
+        "PATH": os.environ.get("PATH", os.defpath),
+        "LD_LIBRARY_PATH": os.environ.get("LD_LIBRARY_PATH", ""),
+        "PYTHONPATH": os.pathsep.join(str(entry) for entry in [ours, *given] if entry != Path.cwd()),
+    }
+    lines = [f"export {name}={shlex.quote(value)}" for name, value in variables.items()]
+    lines.append(f'exec {shlex.quote(sys.executable)} "$@"')
+    (home / "worker.sh").write_bytes(os.fsencode("\n".join(lines)))
+
+
+def has_crashed(home: Path, model: str) -> bool:
+    """Whether a process of a model has died under the server in `home`.
+
+    Each process has a record with its stub's command line. The server leaves a dead stub a zombie, and a stub removes
+    its worker's record before it ends that worker.
+    """
+    dead = [record for record in home.glob("stubs/*") if _state(record.name) == b"Z"]
+    dead += [record for record in home.glob("workers/*") if _state(record.name) in (b"Z", None)]
+    for record in dead:
+        with contextlib.suppress(FileNotFoundError):
+            if _runs_model(os.fsdecode(record.read_bytes()).split("\0"), home, model):
+                return True
     return False
+
+
+def _state(pid: str) -> bytes | None:
+    try:
+        return Path("/proc", pid, "stat").read_bytes().rpartition(b") ")[2][:1]
+    except OSError:
+        return None
 
 
 def _runs_model(arguments: list[str], home: Path, model: str) -> bool:

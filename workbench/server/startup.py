@@ -1,6 +1,6 @@
 """Runs first in every Python process of the local Triton, so that a model behaves there as it does in the notebook.
 
-`runtime.lay_out` copies this file into the server's private environment. It imports nothing of ours.
+`runtime.lay_out` copies this file into the server's private environment. It is no part of the package there.
 """
 
 from __future__ import annotations
@@ -22,12 +22,18 @@ _STUB_MODULE = "c_python_backend_utils"
 _POINTER = ctypes.sizeof(ctypes.c_void_p)
 
 
-def prepare(home: str, libraries: list[str], working_folder: str) -> None:
-    """`home` is the server's own folder. `libraries` are the folders that hold the notebook's packages."""
+def prepare(home: str, libraries: list[str], working_folder: str, notebooks_python: bool) -> None:
+    """`home` is the server's own folder. `libraries` are the folders that hold the notebook's packages.
+
+    `notebooks_python` says whether this process runs the Python that those packages were installed for.
+    """
     if _STUB_MODULE in sys.builtin_module_names:  # else this is a program that a model has started
+        from workbench.server.relay import placement
+
         command_line = Path("/proc/self/cmdline").read_bytes()
         _use_utf8()
         _keep_command_line(home, command_line)
+        placement.arrange(home, command_line, notebooks_python)
         _import_from_real_paths(f"{home}/models")
         _add_model_folders(os.fsdecode(command_line).split("\0"))
         sys.meta_path.insert(0, _NoWorkingFolder())
