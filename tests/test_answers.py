@@ -2,12 +2,14 @@
 
 import pickle
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pandas as pd
 import pytest
 import tasks
 import zoo
+from onnx import TensorProto
 
 import workbench as wb
 from workbench.client.management.manager import Manager
@@ -106,6 +108,16 @@ def test_a_vector_of_fixed_size_is_one_value(models, monkeypatch):
     monkeypatch.setattr(model._signature, "ordered", False)
     with pytest.raises(wb.InputError, match="by keyword"):
         model.map([1, 0, 0, 0], FEATURES)
+
+
+def test_one_value_reaches_an_executor_and_a_local_model(models, tmp_path):
+    with ThreadPoolExecutor(2) as pool:
+        table = models["dot"].map(a=np.float32([1, 0, 0, 0]), b=FEATURES, batch_size=1, executor=pool).to_pandas()
+    assert table["y"].to_dict() == {"c": 20, "a": 24, "b": 28}
+    rows = (TensorProto.FLOAT, ["n", 4])
+    file = zoo.onnx_file(tmp_path / "minus.onnx", [("Sub", ["a", "b"], ["y"])], {"a": rows, "b": rows}, {"y": rows})
+    with wb.local(file) as model:
+        assert model.map(a=FEATURES, b=np.float32([20, 21, 22, 23]))["y"].tolist() == [[0] * 4, [4] * 4, [8] * 4]
 
 
 def test_what_may_be_a_mistake_is_not_repeated(models, http):

@@ -121,6 +121,20 @@ def test_a_function_gets_the_data_in_the_form_that_it_takes(models):
         wb.verify(dot, np.sum)
 
 
+@pytest.mark.parametrize(
+    ("library", "pairs"),
+    [
+        ("transformers", [{"text": "é", "text_pair": "é"}, {"text": "é", "text_pair": "b"}]),
+        ("sentence_transformers", [("é", "é"), ("é", "b")]),
+    ],
+)
+def test_hugging_faces_libraries_get_lists(models, library, pairs):
+    given = []
+    reference = type("Reference", (), {"__module__": library, "__call__": lambda _, rows: given.append(rows) or [1, 0]})
+    assert wb.verify(models["rerank"], reference(), {"text": "é", "text_pair": pd.Series(["é", "b"], [1, 0])}).ok
+    assert given == [pairs]
+
+
 def test_a_torch_module_runs_in_evaluation_mode_and_is_left_as_it_was():
     module = torch.nn.Sequential(torch.nn.Dropout(0.9), torch.nn.BatchNorm1d(4))
     assert wb.verify(memory.model(lambda x: x)[0], module, X).ok
@@ -170,6 +184,17 @@ def test_evaluate_times_each_model_on_the_same_requests_in_turns():
     points = [line.get_xydata()[0].tolist() for line in found.plot().lines]
     assert points == [[latency, pytest.approx(200 / 3)] for latency in table["p50_ms"]]
     assert "66.7%" in repr(found)
+
+
+def test_evaluate_gives_no_latency_that_may_be_a_caches():
+    models = {
+        "plain": memory.model(lambda x: x)[0],
+        "cached": memory.model(lambda x: x, response_cache={"enable": True})[0],
+    }
+    found = wb.evaluate(models, X, [3, 3, 3], **QUICK)
+    assert found.table["p50_ms"].isna().tolist() == [False, True]
+    assert "cached has no latency" in repr(found)
+    assert "latency unknown" in found.plot().get_legend().texts[1].get_text()
 
 
 def test_evaluate_with_your_own_names_or_rule(models):

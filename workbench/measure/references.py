@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import inspect
+import io
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -21,8 +22,6 @@ from ..plot.data import as_rows, partial_rows
 from ..tensors.tables import as_pandas
 from .workload import positional
 
-_TAKE_LISTS = ("transformers", "sentence_transformers")
-
 
 def call(function: Callable[..., object], model: Model, data: object, named: Mapping[str, Any]) -> object:
     """The function's answers. It gets the data as it was given, unless it is known to need another form."""
@@ -31,14 +30,34 @@ def call(function: Callable[..., object], model: Model, data: object, named: Map
     takes_text = any(spec.datatype == "BYTES" for spec in model.inputs)
     if owner is function and not takes_text and "torch.nn.modules.module.Module" in kinds:
         return _call_module(function, model, named)
-    if len(named) == 1 and any(kind.partition(".")[0] in _TAKE_LISTS for kind in kinds):
-        [column] = named.values()
-        return function(column.tolist() if getattr(column, "ndim", 0) == 1 else column)
+    libraries = {kind.partition(".")[0] for kind in kinds} & {"transformers", "sentence_transformers"}
+    if libraries and takes_text:
+        return function(_as_list(named, pairs_are_dicts="sentence_transformers" not in libraries))
     if _takes(function, data):
         return function(data)
     if _takes(function, **named):
         return function(**named)
     return function(*(named.values() if isinstance(data, Mapping) else positional(model, data)))
+
+
+def _as_list(named: Mapping[str, Any], pairs_are_dicts: bool) -> list[object]:
+    """The rows as Hugging Face's libraries take them: texts, images, or pairs of texts."""
+    columns = [[_text_or_image(row) for row in as_rows(column, name).ravel()] for name, column in named.items()]
+    if len(columns) == 1:
+        return columns[0]
+    rows = zip(*columns, strict=True)
+    return [dict(zip(named, row, strict=True)) if pairs_are_dicts else row for row in rows]
+
+
+def _text_or_image(row: object) -> object:
+    from PIL import Image
+
+    if not isinstance(row, bytes):
+        return str(row) if isinstance(row, np.str_) else row
+    try:
+        return row.decode()
+    except UnicodeDecodeError:
+        return Image.open(io.BytesIO(row))
 
 
 def _takes(function: Callable[..., object], /, *arguments: object, **keywords: object) -> bool:
