@@ -87,6 +87,13 @@ def infer(
     shape: Shapes = None,
     invert: Annotated[bool, typer.Option("--invert", help="Images: swap dark and light.")] = False,
     background: Annotated[str | None, typer.Option(help="Images: the colour behind transparent pixels.")] = None,
+    crop: Annotated[
+        str | None,
+        typer.Option(help="Images: the share of the centre to keep, such as 1 or 0.875, or LEFT,TOP,RIGHT,BOTTOM."),
+    ] = None,
+    digit: Annotated[bool, typer.Option("--digit", help="Images: redraw a photographed digit as MNIST's are.")] = False,
+    mean: Annotated[str | None, typer.Option(help="Images: subtract this from values of 0 to 1; or R,G,B.")] = None,
+    std: Annotated[str | None, typer.Option(help="Images: then divide by this; or R,G,B.")] = None,
     version: int | None = None,
     config: ConfigFile = None,
     out: Annotated[
@@ -104,6 +111,14 @@ def infer(
     row_shapes = shapes(shape)
     if row_shapes and not inputs:
         raise wb.InputError("--shape is for input files. --text and --values have shapes of their own.")
+    given = {"invert": invert, "background": background, "digit": digit}
+    pictures: dict[str, object] = {key: value for key, value in given.items() if value}
+    for key, written in {"crop": crop, "mean": mean, "std": std}.items():
+        if written is not None:
+            found = numbers(written, f"--{key}")
+            pictures[key] = found if len(found) > 1 else found[0]
+    if pictures and not inputs:
+        raise wb.InputError(f"--{next(iter(pictures))} is for image files, not for --text or --values.")
     if out:
         wb.Result.check_path(out)
         files.refuse_existing(files.file_path(out), overwrite)
@@ -117,7 +132,6 @@ def infer(
         elif text:
             result = target.map(text)
         else:
-            pictures = {key: value for key, value in (("invert", invert), ("background", background)) if value}
             data = _read(inputs or [], target, format=format, shapes=row_shapes, **pictures)
             result = target.infer(data) if {len(rows) for rows in data.values()} == {1} else target.map(data)
     if out:

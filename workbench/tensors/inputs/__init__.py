@@ -48,7 +48,10 @@ def read_inputs(
         shapes: The shape of one row by input name, for inputs with open axes. A JSON entry's own shape comes first.
             Default: none, and a row's shape comes from its file.
         **image_options: `mean` (default 0) and `std` (1), for values from 0 to 1, each one number or one for each
-            channel; `invert` (False); `background`, the colour behind transparent pixels (none).
+            channel; `invert` (False); `background`, the colour behind transparent pixels (none); `crop` (none), which
+            is True for the centre, the share of that to keep, such as 224 / 256, or a box of pixels (left, top, right,
+            bottom); `digit` (False), to find a handwritten digit in a photograph and redraw it as MNIST's are. A BYTES
+            input gets each file as it is, and takes none of these.
 
     Returns:
         A dict by input name whose axis 0 counts rows. Its `note` says what was done to the values, and what was not
@@ -103,7 +106,7 @@ def _read(path: Path, target: Target, format: str | None, image_options: dict[st
     formats.check_size(path)
     kind = _kind(path, target, format)
     if kind == "image":
-        part = images.read(path, target, **image_options)
+        part = images.read(path, target, images.Options(**image_options))
     else:
         part = perf_analyzer.read_folder(path, target) if path.is_dir() else _READERS[kind](path, target)
     if target.chosen is not None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +12,31 @@ from ..._helpers import files
 from ...errors import InputError
 from ..shapes import fit_row
 from ..specs import TensorSpec
-from . import folders, pixels
+from . import cropping, folders, pixels
 from .target import Part, Target, listed
 
-OPTIONS = ("mean", "std", "invert", "background")
 _COLOURS = {1: "grey", 3: "RGB", 4: "RGBA"}
 # Pillow knows these by name, but they hold data or drawings, or it needs another program to decode them.
 _NOT_PICTURES = {"BUFR", "EPS", "FITS", "GRIB", "HDF5", "IPTC", "MPEG", "WMF"}
+
+
+@dataclass
+class Options:
+    """What `read_inputs` was asked to do to images."""
+
+    mean: object = 0
+    std: object = 1
+    invert: bool = False
+    background: object = None
+    crop: object = None
+    digit: bool = False
+
+    def change_pixels(self) -> bool:
+        cropped = cropping.parse(self.crop) is not None
+        return _is_scaled(self.mean, self.std) or self.invert or self.background is not None or cropped or self.digit
+
+
+OPTIONS = tuple(option.name for option in fields(Options))
 
 
 def suffixes() -> set[str]:
@@ -64,15 +82,13 @@ def _layout(target: Target, spec: TensorSpec) -> Layout:
     )
 
 
-def read(
-    path: Path, target: Target, mean: object = 0, std: object = 1, invert: bool = False, background: object = None
-) -> Part:
+def read(path: Path, target: Target, options: Options) -> Part:
     """Float inputs get (pixel / 255 - mean) / std, integer inputs 0 to 255, and BYTES inputs the file as it is."""
     found, unread = _find(path)
     spec = target.one()
     if spec.datatype != "BYTES":
-        part = _decode(found, target, spec, mean, std, invert, background)
-    elif _is_scaled(mean, std) or invert or background is not None:
+        part = _decode(found, target, spec, options)
+    elif options.change_pixels():
         raise InputError(f"input {spec.name!r} takes image files as they are. Leave out {', '.join(OPTIONS)}.")
     else:
         rows = [target.row(spec, [files.read_bytes(file)]) for file in found.values()]
@@ -118,32 +134,45 @@ def _scaling(mean: object, std: object, channels: int, floats: bool) -> tuple[np
     return offset, spread
 
 
-def _decode(
-    found: dict[str, Path],
-    target: Target,
-    spec: TensorSpec,
-    mean: object,
-    std: object,
-    invert: bool,
-    background: object,
-) -> Part:
+def _crop(options: Options, layout: Layout, spec: TensorSpec) -> cropping.Box | cropping.Centre | None:
+    """The crop, once it is known to suit the input and the other options."""
+    crop = cropping.parse(options.crop)
+    centred = isinstance(crop, cropping.Centre)
+    if options.digit and options.invert:
+        raise InputError("digit=True gives white on black, whatever the colour of the ink. Leave out invert.")
+    if options.digit and centred:
+        raise InputError("digit=True finds the digit by itself. Leave out crop, or give it a box around the digit.")
+    if (options.digit or centred) and min(layout.height, layout.width) < 0:
+        raise InputError(
+            f"{'crop' if centred else 'digit'}= needs a height and a width, and input {spec.name!r} has the shape "
+            f"{list(spec.shape)}. Give the shape of one row with shapes={{{spec.name!r}: [...]}} (--shape)."
+        )
+    return crop
+
+
+def _decode(found: dict[str, Path], target: Target, spec: TensorSpec, options: Options) -> Part:
     layout = _layout(target, spec)
+    crop = _crop(options, layout, spec)
     dims = target.dims(spec)
     floats = tensors.DTYPES[spec.datatype].kind == "f"
-    offset, spread = _scaling(mean, std, layout.channels, floats)
-    decoder = pixels.Decoder(layout.channels, layout.height, layout.width, background)
+    offset, spread = _scaling(options.mean, options.std, layout.channels, floats)
+    decoder = pixels.Decoder(layout.channels, layout.height, layout.width, options.background, crop, options.digit)
     rows = []
     names = []
     for name, file in found.items():
         for image in decoder.pages(file, name):
-            if invert:
+            if options.invert:
                 image[..., :3] = 255 - image[..., :3]  # a fourth channel is opacity, not colour
             image = (image / 255 - offset) / spread if floats else np.rint(image)
             row = tensors.convert(layout.arrange(image), spec.datatype)
             rows.append(row.reshape(fit_row(row.shape, dims) or (1, *row.shape)))
             names.append(name)
 
-    colours = _COLOURS[layout.channels] + (", inverted" if invert else "")
+    colours = _COLOURS[layout.channels] + (", inverted" if options.invert else "")
+    if crop is not None:
+        colours += f", {crop}"
+    if options.digit:
+        colours += ", cut to the digit, redrawn white on black and centred as in MNIST"
     if max(layout.height, layout.width) > 0:
         width = layout.width if layout.width > 0 else "their own width"
         height = layout.height if layout.height > 0 else "their own height"
@@ -152,6 +181,6 @@ def _decode(
         size = "at their own size"
     scale = "0 to 1" if floats else "0 to 255"
     if _is_scaled(offset, spread):
-        scale = f"(pixel / 255 - {mean}) / {std}"
+        scale = f"(pixel / 255 - {options.mean}) / {options.std}"
     treatment = f"Images are {colours}, {size}, in {layout.order} order, with values {scale}."
     return Part({spec.name: rows}, decoder.notes(), names, treatment=treatment)

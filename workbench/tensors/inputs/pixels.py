@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ...errors import FormatError, InputError, WorkbenchError
+from .cropping import Box, Centre
 from .target import listed
 
 if TYPE_CHECKING:
@@ -27,13 +28,17 @@ _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, TypeError, LookupError, R
 class Decoder:
     """Decodes files to one size and number of channels, and keeps what the user should be told about them."""
 
-    def __init__(self, channels: int, height: int, width: int, background: Any) -> None:
+    def __init__(
+        self, channels: int, height: int, width: int, background: Any, crop: Box | Centre | None, digit: bool
+    ) -> None:
         import PIL.Image
 
         self.channels = channels
         self.height = height
         self.width = width
         self.background = background
+        self.crop = crop
+        self.digit = digit
         self._remarks: dict[str, dict[str, None]] = {}  # the files that each remark applies to
         if background is not None:
             try:
@@ -62,8 +67,8 @@ class Decoder:
                 PIL.Image.open(file) as opened,
             ):
                 pages = [self._pixels(page, file, name) for page in self._frames(opened, name)]
-        except WorkbenchError:
-            raise
+        except WorkbenchError as error:
+            raise error if str(file) in str(error) else error.about(str(file)) from None
         except (*_DAMAGE, *too_large) as error:
             raise FormatError(f"{file} cannot be read as an image: {error}") from None
         if len(pages) > 1:
@@ -93,18 +98,36 @@ class Decoder:
                 "Read it with np.asarray(PIL.Image.open(path)), scale it yourself, and pass the array."
             )
         image = ImageOps.exif_transpose(page)
+        if isinstance(self.crop, Box):
+            self.crop.check(image.size)
+            image = image.crop(self.crop.edges)
         if is_16_bit:
             image = self._from_16_bits(image, getattr(page, "tag_v2", {}), name)
             if image.mode == "F":
-                grey = self._resized(image)
-                return np.dstack([grey, grey, grey, np.full_like(grey, 255)][: self.channels])
+                return self._from_grey(image, name)
         if image.mode in ("CMYK", "LAB"):
             self._remark(name, f"converted from {image.mode}, without the file's colour profile")
             image = image.convert("RGB")
-        if image.has_transparency_data and (self.channels < 4 or self.background is not None):
+        if image.has_transparency_data and (self.channels < 4 or self.digit or self.background is not None):
             image = self._on_background(image.convert("RGBA"), file)
+        if self.digit:
+            return self._from_grey(image.convert("L"), name)
         mode = _MODES[self.channels]
         return self._resized(image if image.mode == mode else image.convert(mode))
+
+    def _from_grey(self, image: Image, name: str) -> np.ndarray:
+        grey = self._resized(self._digit_in(image, name) if self.digit else image)
+        return np.dstack([grey, grey, grey, np.full_like(grey, 255)][: self.channels])
+
+    def _digit_in(self, image: Image, name: str) -> Image:
+        from . import ink, mnist
+
+        mark = ink.find(image)
+        if mark is None:
+            raise InputError("digit=True found no writing in it. Use a darker pen, or take the picture from nearer.")
+        if not mark.alone:
+            self._remark(name, "only the heaviest of several marks is read; crop= takes a box around another")
+        return mnist.draw(mark.ink, self.width, self.height)
 
     def _from_16_bits(self, image: Image, tiff_tags: Any, name: str) -> Image:
         """Scale grey values, which Pillow would clip to 8 bits. They stay floats unless one is transparent."""
@@ -137,6 +160,7 @@ class Decoder:
 
         width = self.width if self.width > 0 else image.width
         height = self.height if self.height > 0 else image.height
-        if image.size != (width, height):
-            image = image.resize((width, height), PIL.Image.Resampling.BILINEAR)
+        region = self.crop.region(image.size, (width, height)) if isinstance(self.crop, Centre) else None
+        if region or image.size != (width, height):
+            image = image.resize((width, height), PIL.Image.Resampling.BILINEAR, region)
         return np.asarray(image).astype(np.float32).reshape(height, width, -1)
