@@ -157,6 +157,16 @@ def test_an_ensemble_of_uploaded_steps(lab, route, tmp_path):
             client.upload(tmp_path, f"sent_{route}")
 
 
+def test_a_step_too_large_for_a_proxy_leaves_nothing_behind(lab, repo):
+    add_scaler(repo, "heavy", 2)
+    (repo.path / "heavy/1/weights.bin").write_bytes(bytes(2**21))
+    repo.add("large", config=wb.Config.ensemble("large", [repo["heavy"]]))
+    with wb.connect(lab.urls["one"]) as client:
+        with pytest.raises(wb.ModelError, match=r"'large' was not uploaded: model 'heavy'.*413"):
+            client.upload(repo.path / "large")
+        assert not {"heavy", "large"} & client.ready_models()
+
+
 def test_loading_an_ensemble_keeps_a_step_that_was_uploaded_over_the_repositorys(lab, tmp_path):
     shutil.copytree(lab.repo.path / "spare", tmp_path / "same")
     lab.second.upload(tmp_path / "same")

@@ -12,6 +12,7 @@ from .._helpers.files import StrPath
 from ..errors import DeadlineError, InputError, NotFoundError, UnavailableError, names_misspelt_options
 from ..wire.management import STAGES, IndexEntry
 from .local_servers import LocalServer
+from .management import uploading
 from .management.manager import LOAD_SECONDS, UNLOAD_SECONDS, Manager
 from .model import Model, caller_of
 
@@ -154,6 +155,8 @@ class Client(Shown):
     def unload(self, name: str, timeout: float = UNLOAD_SECONDS) -> None:
         """Unload a model and the ensembles that use it. Refused behind a load balancer.
 
+        An uploaded ensemble takes with it the steps that it brought, unless another ensemble uses them.
+
         Args:
             name: The model's name.
             timeout: Seconds to wait for the model to finish its requests and go. Default 60.
@@ -163,19 +166,28 @@ class Client(Shown):
 
     @names_misspelt_options
     def upload(
-        self, folder: StrPath, name: str | None = None, overwrite: bool = False, timeout: float = LOAD_SECONDS
+        self,
+        folder: StrPath,
+        name: str | None = None,
+        overwrite: bool = False,
+        timeout: float = LOAD_SECONDS,
+        steps: bool = True,
     ) -> Model:
         """Send a model to the server and load it. It stays until it is unloaded, or the server restarts.
 
+        An ensemble brings along the steps whose folders lie beside its own. If one fails, the others are taken back.
+
         Args:
             folder: The model's folder, with its `config.pbtxt` and versions, under 2 GiB in all.
-            name: Its name on the server. Default: the folder's.
-            overwrite: Whether to replace a model that is live on someone else's server. Default False.
-            timeout: Seconds that the load may take. Default 600.
+            name: Its name on the server. Default: the folder's. Under another, an ensemble's steps are NAME.STEP.
+            overwrite: Whether to replace a model that is live on someone else's server, and steps that the server
+                has already. Default False.
+            timeout: Seconds that each model's load may take. Default 600.
+            steps: Whether an ensemble's steps are sent too. With False it uses the server's. Default True.
         """
         path = files.local_path(folder).resolve()
         name = name or path.name
-        self._manager.upload(path, name, overwrite, timeout)
+        uploading.upload(self._manager, path, name, overwrite, steps, timeout)
         self._manager.relist()
         return self.model(name)
 

@@ -3,19 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import re
 import time
 import weakref
 from collections.abc import Iterator
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...config import layout
 from ...errors import (
     ConfigError,
     DeadlineError,
-    ExistsError,
     InputError,
     ModelError,
     NotFoundError,
@@ -58,6 +54,7 @@ class Manager:
         self.about = ""  # the server's name and version, or why they are not known
         self.last_index: list[IndexEntry] = []
         self._own_uploads: dict[str, LoadParameters] = {}  # a server forgets them at the next load
+        self.brought_along: set[str] = set()  # the uploads that are there only as an uploaded ensemble's steps
 
     def __reduce__(self) -> tuple[type[Manager], tuple[Service]]:
         return Manager, (self.service,)
@@ -118,7 +115,7 @@ class Manager:
         server = self.server
         if server and server.executable is None:  # our own backends follow the model's file
             return True
-        written = _config_in(self.uploads[name]) if name in self.uploads else self._written_config(name)
+        written = uploads.config_in(self.uploads[name]) if name in self.uploads else self._written_config(name)
         return written is not None and bool(written.input and written.output)
 
     def _written_config(self, name: str) -> Config | None:
@@ -235,31 +232,26 @@ class Manager:
     def _resend_steps(self, name: str, timeout: float) -> None:
         """Loading an ensemble loads its steps from the repository, in place of uploads of the same names."""
         config = self.live_config(name) if self.uploads else None
-        for step in dict.fromkeys(_steps(config)):
+        for step in uploads.steps_of(config):
             if step in self.uploads and step in self.in_repository():
                 self._send_files(step, self.uploads[step], timeout)
             self._resend_steps(step, timeout)
 
-    def upload(self, folder: Path, name: str, overwrite: bool, timeout: float) -> None:
-        from ...config.model_config import Config
-
-        if not layout.PLAIN_NAME.fullmatch(name):
-            raise ConfigError(f"a model's name is made of ASCII letters, digits and _ . + -, got {name!r}. Pass name=.")
-        config = Config.read(folder / "config.pbtxt")
-        if not layout.versions_in(folder):
-            raise ConfigError(f"{folder} has no version folder. Put the model's files in {folder / '1'}.")
-        if not (overwrite or self.server or name in self.uploads) and self.live_config(name) is not None:
-            raise ExistsError(f"model {name!r} is live on {self.url}. Pass another name=, or overwrite=True.")
-        parameters = uploads.config_parameter(config, name) | uploads.file_parameters(folder)
+    def send_upload(self, name: str, parameters: LoadParameters, timeout: float) -> None:
+        """Load one model from its files, and keep them for later loads."""
         with self._on_one_server(name):
             self._send_files(name, parameters, timeout)
             self.uploads[name] = self._own_uploads[name] = parameters
             self._resend_steps(name, timeout)
 
+    def ensembles_around(self, step: str) -> set[str]:
+        """The live ensembles that have a model as a step."""
+        return {name for name in self.ready_models() if step in uploads.steps_of(self.live_config(name))}
+
     def _send_files(self, name: str, parameters: LoadParameters, timeout: float) -> None:
         live = self.live_config(name)
-        if live is not None and not _steps(live):
-            forcing = uploads.forcing_a_reload(_config_in(parameters))
+        if live is not None and not uploads.steps_of(live):
+            forcing = uploads.forcing_a_reload(uploads.config_in(parameters))
             self.send_load(name, parameters | uploads.config_parameter(forcing, name), timeout)
         try:
             self.send_load(name, parameters, timeout)
@@ -274,7 +266,7 @@ class Manager:
         server = self.server
         since = len(server.log) if server else 0
         if server and parameters.keys() <= {"config"}:  # an upload brings its own files
-            server.require_source(name, _config_in(parameters) if parameters else None)
+            server.require_source(name, uploads.config_in(parameters) if parameters else None)
         try:
             self.management.load(name, parameters, timeout)
         except (ModelError, NotFoundError, UnavailableError) as error:
@@ -296,14 +288,14 @@ class Manager:
             return False
         if not parameters:
             return True
-        sent = _config_in(parameters)
+        sent = uploads.config_in(parameters)
         fields = ("max_batch_size", "input", "output", "ensemble_scheduling")
         return all(getattr(sent, field) == getattr(live, field) for field in fields)
 
     def _has_uploaded_step(self, config: Config | None, in_repository: set[str]) -> bool:
         return any(
             step not in in_repository or self._has_uploaded_step(self.live_config(step), in_repository)
-            for step in _steps(config)
+            for step in uploads.steps_of(config)
         )
 
     def _require_listed(self, name: str) -> None:
@@ -314,6 +306,13 @@ class Manager:
     def unload(self, name: str, timeout: float) -> None:
         self.require_one_server(name)
         self._require_listed(name)
+        steps = uploads.steps_of(self.live_config(name)) if self.brought_along else []
+        self._unload_and_wait(name, timeout)
+        for step in steps:
+            if step in self.brought_along and self.live_config(step) and not self.ensembles_around(step):
+                self.unload(step, timeout)
+
+    def _unload_and_wait(self, name: str, timeout: float) -> None:
         self.send_unload(name, timeout)
         deadline = time.monotonic() + timeout
         while True:
@@ -339,13 +338,4 @@ class Manager:
         _overridden.discard((self.server or self.url, name))
         self.uploads.pop(name, None)
         self._own_uploads.pop(name, None)
-
-
-def _steps(config: Config | None) -> list[str]:
-    return [] if config is None else [step.model_name for step in config.ensemble_scheduling.step]
-
-
-def _config_in(parameters: LoadParameters) -> Config:
-    from ...config.model_config import Config
-
-    return Config.from_dict(json.loads(parameters["config"]))
+        self.brought_along.discard(name)

@@ -21,6 +21,17 @@ def config_parameter(config: Config, name: str) -> LoadParameters:
     return {"config": json.dumps(config.replace(name=name).to_dict())}
 
 
+def config_in(parameters: LoadParameters) -> Config:
+    from ...config.model_config import Config
+
+    return Config.from_dict(json.loads(parameters["config"]))
+
+
+def steps_of(config: Config | None) -> list[str]:
+    """The models that an ensemble calls, each once."""
+    return [] if config is None else list(dict.fromkeys(step.model_name for step in config.ensemble_scheduling.step))
+
+
 def forcing_a_reload(config: Config) -> Config:
     """A config that Triton takes for a new one, and that serves alike: it names a file for a GPU that does not exist.
 
