@@ -3,12 +3,16 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
 import yaml
+import zoo
+from conftest import program
 
 ROOT = Path(__file__).parents[1]
 
@@ -23,15 +27,21 @@ def uv(*arguments):
     return output(sys.executable, "-m", "uv", "-q", *arguments, cwd=ROOT)
 
 
+@pytest.fixture(scope="module")
+def wheel(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("wheel")
+    uv("build", "--wheel", "--out-dir", folder)
+    return next(folder.glob("*.whl"))
+
+
 @pytest.mark.timeout(900)  # the first run downloads every dependency
-def test_the_wheel_works_in_a_fresh_environment_outside_the_checkout(tmp_path):
-    uv("build", "--wheel", "--out-dir", tmp_path)
+def test_the_wheel_works_in_a_fresh_environment_outside_the_checkout(wheel, tmp_path):
     # On the oldest Python that we support, if this machine has it: the other tests run on the newest.
     found = subprocess.run(
         [sys.executable, "-m", "uv", "python", "find", "--system", "3.11"], capture_output=True, text=True
     )
     uv("venv", "--python", found.stdout.strip() or sys.executable, tmp_path / "env")
-    uv("pip", "install", "--python", tmp_path / "env", "-c", "requirements.lock", *tmp_path.glob("*.whl"))
+    uv("pip", "install", "--python", tmp_path / "env", "-c", "requirements.lock", wheel)
     workbench = tmp_path / "env/bin/workbench"
     assert json.loads(output(workbench, "demo", "--out", "plots", "--json", cwd=tmp_path))["accuracy"] >= 0.98
     assert [path.read_bytes()[:4] for path in (tmp_path / "plots").iterdir()] == [b"\x89PNG"] * 7
@@ -41,6 +51,37 @@ def test_the_wheel_works_in_a_fresh_environment_outside_the_checkout(tmp_path):
     }
     done = subprocess.run([workbench, "config", "project/data/lenet.pt"], cwd=tmp_path, capture_output=True, text=True)
     assert "pip install '.[torch]'" in done.stderr
+
+
+def python_3_13(folder):
+    """One that is installed, or else one from conda-forge."""
+    pyenv = Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv")
+    for python in [*pyenv.glob("versions/3.13.*/bin/python"), shutil.which("python3.13")]:
+        if python and subprocess.run([python, "-V"], capture_output=True).returncode == 0:
+            return python
+    conda = shutil.which("conda") or program("micromamba")
+    output(conda, "create", "--yes", "--prefix", folder, "--override-channels", "-c", "conda-forge", "python=3.13")
+    return folder / "bin/python"
+
+
+@pytest.mark.timeout(900)
+def test_the_local_triton_serves_from_python_3_13(wheel, repo, tmp_path, monkeypatch):
+    python = tmp_path / "ein Ördner/bin/python"
+    uv("venv", "--python", python_3_13(tmp_path / "conda"), python.parents[1])
+    needed = ["filelock", "httptools", "jh2", "numpy", "onnx", "onnxruntime", "platformdirs", "tritonclient[grpc]"]
+    uv("pip", "install", "--python", python, "-c", "requirements.lock", *needed)
+    uv("pip", "install", "--python", python, "--no-deps", wheel)
+    source = "import sys\ndef infer(x): return x * sys.version_info.minor + int(np.__version__[0])"
+    zoo.add_python(repo, "kit", source, zoo.X, zoo.Y)
+    zoo.adder(repo.path / "bare/1/model.onnx")
+    script = """
+import workbench as wb
+with wb.serve("models", timeout=120) as server, wb.connect(server.http_url) as client:
+    print([client[name].infer([0, 1, 2, 3])["y"].tolist() for name in ("kit", "bare")])
+"""
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setenv("PATH", sysconfig.get_path("scripts"), prepend=os.pathsep)  # which has a Python for the stub
+    assert output(python, "-c", script, cwd=tmp_path) == "[[[2.0, 15.0, 28.0, 41.0]], [[1.0, 2.0, 3.0, 4.0]]]\n"
 
 
 @pytest.mark.parametrize("platform", ["aarch64-apple-darwin", "x86_64-pc-windows-msvc"])

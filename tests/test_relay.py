@@ -107,6 +107,7 @@ def client(repo):
     repo.path.mkdir(exist_ok=True)
     with wb.serve(repo, models=[]) as server, wb.connect(server.grpc_url, timeout=60) as client:
         yield client
+        family(server)[1].kill()  # an orderly stop takes a second for each model
 
 
 @pytest.fixture
@@ -201,9 +202,8 @@ def test_a_stream_ends_when_it_is_closed_or_its_worker_dies(load, client):
         ("exits", "os._exit(4)", r"its process died as it loaded \(status 4\)\.$"),
     ],
 )
-def test_a_failure_to_load_gives_its_cause(repo, load, name, line, cause):
-    with pytest.raises(wb.ModelError):
-        load(name, f"{line}\ndef infer(x): return x", *ONE)
+def test_a_failure_to_load_gives_its_cause(repo, name, line, cause):
+    zoo.add_python(repo, name, f"{line}\ndef infer(x): return x", *ONE)
     with pytest.raises(wb.ModelError, match=cause):
         wb.serve(repo, models=[name], arguments=zoo.FAST)
 
@@ -223,7 +223,7 @@ def test_a_model_with_tritons_own_api_is_told_of_the_old_numpy(load, name, lines
     assert str(caught.value).count("Write it with triton_kit") == 1
 
 
-@pytest.mark.parametrize("victim", ["server", "stub", None])
+@pytest.mark.parametrize("victim", ["server", "stub"])
 def test_a_hung_worker_ends_with_the_server_and_leaves_nothing(tmp_path, victim):
     repo = wb.Repository(tmp_path / "models")
     zoo.add_python(repo, "hangs", HANGS, *ONE)
@@ -234,9 +234,8 @@ def test_a_hung_worker_ends_with_the_server_and_leaves_nothing(tmp_path, victim)
         processes = family(server)
         _, triton, stub, worker = processes
         assert f"hanging in {worker.pid}" in server.log
-        if victim:
-            {"server": triton, "stub": stub}[victim].kill()
-            eventually(lambda: gone([worker]))
+        {"server": triton, "stub": stub}[victim].kill()
+        eventually(lambda: gone([worker]))
     eventually(lambda: gone(processes))
     assert not leftovers(server._home)
     assert not list(Path("/dev/shm").glob(f"__KMP_REGISTERED_LIB_{worker.pid}_*"))

@@ -31,6 +31,7 @@ Message = TypeVar("Message")
 Answer = TypeVar("Answer")
 
 _TRIAL_SECONDS = 60
+_PIPE_BYTES = 2**18
 _PICKLE_PROTOCOL = 5  # large buffers go to and from the pipe with no copy in between
 
 
@@ -83,6 +84,7 @@ class Worker(Generic[Message, Answer]):
             start_new_session=self._own_session,
         )
         self.pid = self._child.pid
+        _widen_pipes(self._child)
         answer = self._exchange(self._load, self._load_seconds)
         if isinstance(answer, Exception):
             self.close()
@@ -183,6 +185,16 @@ def _send(message: object, pipe: IO[bytes]) -> None:
 
 def _pipes(child: subprocess.Popen[bytes]) -> list[io.BufferedReader | io.BufferedWriter]:
     return [pipe for pipe in (child.stdin, child.stdout) if isinstance(pipe, io.BufferedReader | io.BufferedWriter)]
+
+
+def _widen_pipes(child: subprocess.Popen[bytes]) -> None:
+    """Let a large tensor pass with fewer switches between the two processes."""
+    if sys.platform == "linux":
+        import fcntl
+
+        for pipe in _pipes(child):
+            with contextlib.suppress(OSError):  # a user may have only so much memory in pipes
+                fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
 
 
 def _kill_if_late(child: subprocess.Popen[bytes], waiting: threading.Lock, timeout: float) -> None:

@@ -189,7 +189,7 @@ def lay_out(home: Path) -> tuple[list[str], dict[str, str]]:
         f"--cache-directory={root / 'caches'}",
     ]
     return command, {
-        "PATH": os.pathsep.join([str(home / "python/bin"), os.environ.get("PATH", "")]),
+        "PATH": os.pathsep.join([str(home / "python/bin"), os.environ.get("PATH", ""), os.defpath]),  # it needs bash
         "LD_LIBRARY_PATH": os.pathsep.join(filter(None, [stub.libraries, os.environ.get("LD_LIBRARY_PATH")])),
         "PYTHONUTF8": "1",
     }

@@ -48,5 +48,5 @@ def _own_code(version: Path) -> Iterator[bytes]:
 
 
 def _imports(code: bytes, module: bytes) -> bool:
-    statement = rb"^[^#\n]*\b(import|from)\b[\w .,]*\b" + module + rb"\b"
+    statement = rb"([^#]*[;:])?\s*(import|from)\s[\w .,]*\b" + module + rb"\b"
     return any(re.match(statement, line) for line in code.splitlines() if module in line)
