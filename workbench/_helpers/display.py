@@ -107,11 +107,14 @@ class Progress:
         self._options = {"desc": label, "total": total, "unit": f" {unit}"}
         self._bar: Any = None
 
-    def update(self, done: float, note: str = "") -> None:
+    def update(self, done: float, note: str = "", at_once: bool = False) -> None:
+        """`at_once` is for a step that is known to be long."""
         if self._bar is not None:
             self._bar.set_postfix_str(note, refresh=False)
             self._bar.update(done - self._bar.n)
-        elif self._show and time.monotonic() >= self._due:
+            if at_once:
+                self._bar.refresh()
+        elif self._show and (at_once or time.monotonic() >= self._due):
             from tqdm import tqdm
 
             quiet: Any = type("Bar", (tqdm,), {"monitor_interval": 0})  # no helper thread, no semaphore file

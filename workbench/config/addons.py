@@ -29,10 +29,11 @@ class Importers(Protocol):
     def add(
         self,
         folder: Path,
-        model: StrPath | None,
+        model: object,
         config: Any,  # a Config or its path; Config's module imports this one
         files: ExtraFiles | None,
         overwrite: bool,
+        precision: str,
         options: dict[str, Any],
     ) -> tuple[Path, list[str]]:
         """The folder of the version that answers now, and what the user should be warned of."""

@@ -53,11 +53,12 @@ class Repository(Shown):
     def add(
         self,
         name: str,
-        model: StrPath | None = None,
+        model: object = None,
         *,
         config: Config | StrPath | None = None,
         files: addons.ExtraFiles | None = None,
         overwrite: bool = False,
+        precision: str = "fp32",
         **options: object,
     ) -> Path:
         """Store a model, make it the version that answers, and return that version's folder.
@@ -68,12 +69,16 @@ class Repository(Shown):
         Args:
             name: The model's name, made of ASCII letters, digits and `_ . + -`.
             model: A model file, a Python file, or a folder to copy. By default the stored files stay; an ensemble
-                has none.
+                has none. These are exported to ONNX and checked against the original: a torch module with `example`,
+                and a .pt2 file. These also get steps that take raw text or images and give labels or embeddings:
+                "hf://OWNER/NAME" or "hf://OWNER/NAME@REVISION", a folder from `save_pretrained`, a transformers
+                pipeline, a SentenceTransformer and a CrossEncoder.
             config: A `Config` or its path. By default the stored config stays if it fits, and otherwise one is made
                 as by `Config.from_model`, or by `Config.from_specs` if `inputs` and `outputs` are given.
             files: What goes beside the model: a list of files and folders, or a dict of them by their names there.
                 Default: none.
             overwrite: Whether a stored config may change. Default: False.
+            precision: "fp16" or "int8", to convert an ONNX file or what is exported. Default: "fp32", for no change.
             **options: `example` and `dynamic_axes` as for `Config.from_model`, and those of `Config.replace`:
                 `max_batch_size`, `inputs`, `outputs`, `dynamic_batching`, `queue_delay_ms`, `instances`, `gpus`,
                 `versions`, `warmup`, `labels`, `parameters`, `decoupled`, and any ModelConfig field.
@@ -83,7 +88,9 @@ class Repository(Shown):
         if isinstance(model, Config) and config is None:
             model, config = None, model
         try:
-            stored, notes = addons.importers().add(self.path / name, model, config, files, overwrite, options)
+            stored, notes = addons.importers().add(
+                self.path / name, model, config, files, overwrite, precision, options
+            )
         except WorkbenchError as error:
             raise error.about(f"model {name!r}") from None
         for note in notes:
@@ -92,7 +99,7 @@ class Repository(Shown):
 
     @names_misspelt_options
     def remove(self, name: str, version: int | None = None) -> None:
-        """Delete a model, or one of its versions.
+        """Delete a model, or one of its versions. An imported model's steps go with it.
 
         It is refused if an ensemble needs what would go, or if no version that loads would be left. A running server
         goes on serving what it has loaded.

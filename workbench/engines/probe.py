@@ -77,6 +77,16 @@ def examine(backend: str, file: Path, graph: Graph) -> Verdict:
     return _verdicts[key]
 
 
+def made_up(predict: Predictor, graph: Graph) -> Arrays:
+    """A batch of plain rows on which a model runs."""
+    probe = _Probe(_reporting_failures(predict), graph, size=None)
+    try:
+        recipe = probe._varied(probe._guess())
+    except RunFailed as error:
+        raise ConfigError(f"it fails on made-up rows ({error}). Pass example= with a few real ones.") from None
+    return probe._make(recipe, probe.rows)
+
+
 def _identity(path: Path) -> object:
     status = path.stat()
     if status.st_size <= _SMALL_FILE_BYTES:  # such a file can be written twice within one tick of its clock

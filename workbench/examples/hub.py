@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import os
-import warnings
 from pathlib import Path
 
 from .._helpers import files
 from ..errors import FileError, SetupError, names_misspelt_options
+from ..importers.foreign import hub
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
-_ANSWER_SECONDS = 5
 
 
 @names_misspelt_options
@@ -44,23 +43,22 @@ def _from_folder(folder: str, name: str) -> Path:
 
 
 def _from_hub(name: str) -> Path:
-    with warnings.catch_warnings(action="ignore"):  # in a notebook, its progress bar asks for ipywidgets
-        from huggingface_hub import (
-            constants,
-            get_hf_file_metadata,
-            get_session,
-            hf_hub_download,
-            hf_hub_url,
-            try_to_load_from_cache,
-        )
+    hub.import_hub()
+    from huggingface_hub import (
+        constants,
+        get_hf_file_metadata,
+        get_session,
+        hf_hub_download,
+        hf_hub_url,
+        try_to_load_from_cache,
+    )
 
     cached = try_to_load_from_cache(MINILM, name)
     if isinstance(cached, str):
         return Path(cached)
     # A download retries for minutes, so each of its steps is first tried once. A mirror may be slow to find a file, so
     # only the front page has to answer at once, with any status; the other steps keep the hub's own time limits.
-    session = get_session()
-    session.head(constants.ENDPOINT, timeout=_ANSWER_SECONDS)
+    hub.require_answer()
     found = get_hf_file_metadata(hf_hub_url(MINILM, name), timeout=constants.HF_HUB_ETAG_TIMEOUT)
-    session.get(found.location, headers={"Range": "bytes=0-0"}, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
+    get_session().get(found.location, headers={"Range": "bytes=0-0"}, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT)
     return Path(hf_hub_download(MINILM, name))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from ..errors import ConfigError, ExistsError, FormatError
 from ..lint import folder_rules, import_rules, named_files, repository_rules, text_rules
 from ..tensors.description import FILES
 from . import payload, probing, settings, storing, versions
-from .dependents import ensembles_with, pinned_versions
+from .dependents import ensembles_with, owner, pinned_versions
 from .payload import Payload
 
 
@@ -34,15 +35,21 @@ class Addition:
     options: dict[str, object]
     notes: list[str] = field(default_factory=list)  # what the user should be told
     drops_default_batching: bool = False  # which needs no overwrite=, so that a cell can run again with other code
+    is_part: bool = False  # of an imported ensemble, which has been tried as a whole
 
     def run(self) -> Path:
+        return self.prepare()()
+
+    def prepare(self) -> Callable[[], Path]:
+        """Do all that can refuse the addition. Returns the function that stores it."""
         folder = self.folder
         old = self._stored_config()
         new = settings.choose(folder.name, self.model, self.config, old, self.options)
         contents = self._payload(new, old)
         beside = self._named_files(new)
         self._check(new, contents, beside)
-        new = self._settle_batching(new, old, contents, beside)
+        if not self.is_part:
+            new = self._settle_batching(new, old, contents, beside)
         if old is not None and not self.overwrite:
             self._refuse_changes(new, old, beside)
 
@@ -51,7 +58,8 @@ class Addition:
             ensembles = ensembles_with(folder)
             plan = self._plan(new, old, contents, pinned_versions(ensembles, folder.name))
             for ensemble in ensembles:
-                self._note_misfit(ensemble, new)
+                if ensemble.name != owner(new.proto):
+                    self._note_misfit(ensemble, new)
         new = new.replace(version_policy=plan.policy)
         self.notes += plan.notes
 
@@ -59,14 +67,18 @@ class Addition:
         if old is None or new.proto != old.proto:
             changed["config.pbtxt"] = storing.config_text(folder, new, old)
         is_new = plan.version not in layout.versions_in(folder)
-        storing.store(folder, changed, plan.version if is_new else None, contents)
-        return folder / str(plan.version)
+
+        def store() -> Path:
+            storing.store(folder, changed, plan.version if is_new else None, contents)
+            return folder / str(plan.version)
+
+        return store
 
     def _stored_config(self) -> Config | None:
         if not (self.folder / "config.pbtxt").is_file():
             return None
         try:
-            return _read_config(self.folder)
+            return read_config(self.folder)
         except (ConfigError, FormatError) as error:
             if self.overwrite:
                 return None
@@ -265,7 +277,7 @@ def _has_other_tensors(new: Config, old: Config) -> bool:
     return settings.interface(new) != settings.interface(old)
 
 
-def _read_config(folder: Path) -> Config:
+def read_config(folder: Path) -> Config:
     try:
         config = Config.read(folder)
     except FormatError:  # if only a label file is unreadable, the other settings are still good

@@ -2,32 +2,39 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import numbers
 from pathlib import Path
+from typing import Any
 
 from .._helpers.files import StrPath, local_path, lock, os_errors
 from ..config import layout, serving
 from ..config.addons import ExtraFiles
 from ..config.model_config import Config
 from ..config.options import check_names
-from ..errors import ConfigError, InputError, NotFoundError
+from ..errors import ConfigError, InputError, NotFoundError, WorkbenchError, nearest
 from ..lint import named_files
 from . import payload, settings, storing, versions
 from .adding import Addition
-from .dependents import ensembles_with, pinned_versions
+from .dependents import ensembles_with, owner, pinned_versions
+from .foreign import sources
 
 
 def add(
     folder: Path,
-    model: StrPath | None,
+    model: Any,
     config: Config | StrPath | None,
     files: ExtraFiles | None,
     overwrite: bool,
+    precision: str,
     options: dict[str, object],
 ) -> tuple[Path, list[str]]:
     """The folder of the version that answers now, and what the user should be warned of."""
-    check_names(options, "model", "config", "files", "overwrite", *settings.FILE_OPTIONS)
+    check_names(options, "model", "config", "files", "overwrite", "precision", *settings.FILE_OPTIONS)
+    if precision not in sources.PRECISIONS:
+        raise InputError(f"there is no precision {precision!r}. {nearest(precision, sources.PRECISIONS)}")
+    kind = sources.kind_of(model, config is not None, options, precision)
     with os_errors("write", folder), lock(folder):
         config_folder = None
         if config is not None and not isinstance(config, Config):
@@ -36,13 +43,17 @@ def add(
             config_folder = path if path.is_dir() else path.parent
         addition = Addition(
             folder=folder,
-            model=None if model is None else local_path(model),
+            model=None if model is None or kind else local_path(model),
             config=config,
             config_folder=config_folder,
             extras=None if files is None else payload.of_extras(files),
             overwrite=overwrite,
             options=options,
         )
+        if kind:
+            from .foreign import importing
+
+            return importing.run(kind, model, precision, addition)
         return addition.run(), addition.notes
 
 
@@ -60,7 +71,22 @@ def _remove_model(folder: Path) -> None:
     users = [ensemble.name for ensemble in ensembles_with(folder)]
     if users:
         raise ConfigError(f"it is a step of the ensemble(s) {users}. Remove those first.")
+    steps = _own_steps(folder)
     storing.delete(folder, folder.parent)
+    for step in steps:
+        if not ensembles_with(step):
+            storing.delete(step, folder.parent)
+
+
+def _own_steps(folder: Path) -> list[Path]:
+    """The models that were imported with an ensemble, and go with it."""
+    steps = []
+    for model in layout.models_in(folder.parent):
+        if model.name.startswith(f"{folder.name}_") and not folder.is_symlink():
+            with contextlib.suppress(WorkbenchError):
+                if owner(Config.read(model).proto) == folder.name:
+                    steps.append(model)
+    return steps
 
 
 def _remove_version(folder: Path, version: int) -> None:

@@ -86,6 +86,10 @@ def tokenize(scratch: Path, how: Tokenizing) -> Part:
     return part
 
 
+def picture(scratch: Path, settings: Mapping[str, object], dims: Sequence[int]) -> Part:
+    return step(scratch, "picture", "picture.py", {"image": TEXT}, {"pixel_values": ("FP32", list(dims))}, settings)
+
+
 def pool(scratch: Path, width: int) -> Part:
     """For a network that ends with a vector for each token."""
     inputs = {"last_hidden_state": ("FP32", [-1, width]), "attention_mask": TOKENS}

@@ -31,12 +31,12 @@ def choose(name: str, model: Path | None, config: Config | None, old: Config | N
     if model is None or payload.is_python(model):
         if old is None:
             raise ConfigError("there is no model file to read a config from. Pass config=, or inputs= and outputs=.")
-        return _changed(old, changes)
+        return changed(old, changes)
     if old is not None and changes == options and _fits(old, model):
-        return _changed(old, changes)
+        return changed(old, changes)
     new = Config.from_model(model, name=name, **options)
     if old is not None and interface(old) == interface(new):
-        return _changed(old, changes)
+        return changed(old, changes)
     return new
 
 
@@ -63,7 +63,7 @@ def interface(config: Config) -> tuple[object, ...]:
     return fields.backend(config.proto), signature.inputs, signature.outputs, config.default_model_filename
 
 
-def _changed(old: Config, changes: dict[str, Any]) -> Config:
+def changed(old: Config, changes: dict[str, Any]) -> Config:
     size = changes.get("max_batch_size", old.max_batch_size)
     if bool(size) != bool(old.max_batch_size):
         old = _with_batch_axis_moved(old, size)
