@@ -171,7 +171,8 @@ def _connect_remote(url: str, options: dict[str, Any]) -> Client:
     if missing:
         warnings.warn(
             f"{remote.url} lacks the example(s) {', '.join(missing)}. Write them with wb.examples.build('models'), "
-            "then copy them to its repository, or send each with client.upload('models/NAME').",
+            "then copy them to its repository, or send them over gRPC with client.upload('models/lenet') and "
+            "client.upload('models/embed').",
             WorkbenchWarning,
             stacklevel=3,
         )

@@ -85,6 +85,8 @@ def _from_page(address: Address, response: Response) -> WorkbenchError:
         message += f" It points to {address.redact(moved)}."
     elif response.status == 404:
         message += " Check the base path." if address.scheme.startswith("http") else " Check the port and the scheme."
+    elif response.status == 413:
+        message += " The request is larger than a proxy allows. Raise its limit, or connect over gRPC."
     if response.status in _RETRYABLE_HTTP:
         return UnavailableError(message)
     return ModelError(message) if response.status in (413, 500) else ConnectError(message)

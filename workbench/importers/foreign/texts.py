@@ -25,14 +25,15 @@ _FUNCTIONS = {"none": lambda logits: logits, "sigmoid": torch.sigmoid, "softmax"
 _LONGEST_TRIAL = 1024  # tokens; attention takes memory with their square
 
 
-def _batches(max_length: int, pair: str) -> list[list[Row]]:
-    long = " ".join(_TEXTS[:2] * (min(max_length, _LONGEST_TRIAL) // 16 + 1))
-    singles: list[list[Row]] = [[{"text": text} for text in _TEXTS], [{"text": long}]]
+def _batches(how: parts.Tokenizing, tokenizer: Any) -> list[list[Row]]:
+    texts = [text for text in _TEXTS if tokenizer(text)["input_ids"]]  # GPT-2's makes nothing of an empty text
+    long = " ".join(texts[:2] * (min(how.max_length, _LONGEST_TRIAL) // 16 + 1))
+    singles: list[list[Row]] = [[{"text": text} for text in texts], [{"text": long}]]
     pairs: list[list[Row]] = [
-        [{"text": first, "text_pair": second} for first, second in zip(_TEXTS, _TEXTS[1:] + _TEXTS[:1], strict=True)],
-        [{"text": _TEXTS[0], "text_pair": long}],
+        [{"text": first, "text_pair": second} for first, second in zip(texts, texts[1:] + texts[:1], strict=True)],
+        [{"text": texts[0], "text_pair": long}],
     ]
-    return {"": singles, "optional": [*singles, pairs[0]], "required": pairs}[pair]
+    return {"": singles, "optional": [*singles, pairs[0]], "required": pairs}[how.pair]
 
 
 def _max_length(tokenizer: Any, model: Any, asked: int | None) -> int:
@@ -91,9 +92,11 @@ def classification(pipeline: Any, scratch: Path) -> Task:
     how.pair = "optional"
     function = score_function(pipeline)
     own = _own_pipeline(pipeline, how)
+    if own.model.config.pad_token_id is None:  # a decoder then refuses a batch, and so could not be traced
+        own.model.config.pad_token_id = -1
     classes = class_names(own.model.config)
     before = parts.tokenize(scratch, how)
-    batches = _batches(how.max_length, how.pair)
+    batches = _batches(how, own.tokenizer)
 
     def library(row: Row) -> Answer:
         return {"score" if len(classes) == 1 else "scores": scores_of(own, row, function, truncation=True)}
@@ -123,7 +126,7 @@ def token_classification(pipeline: Any, scratch: Path) -> Task:
 
     before = parts.tokenize(scratch, how)
     after = parts.entities(scratch, classes, aggregation, ignored)
-    return Task(before, own.model, _logits, "logits", [-1, len(classes)], after, _batches(how.max_length, ""), library)
+    return Task(before, own.model, _logits, "logits", [-1, len(classes)], after, _batches(how, own.tokenizer), library)
 
 
 def _transformer_in(model: Any) -> Any:
@@ -154,7 +157,7 @@ def embeddings(embedder: Any, scratch: Path) -> Task:
         return {"embedding": own.encode(row["text"])}
 
     before = parts.tokenize(scratch, how)
-    return Task(before, own, embed, "embedding", [size], None, _batches(how.max_length, ""), library)
+    return Task(before, own, embed, "embedding", [size], None, _batches(how, own.tokenizer), library)
 
 
 def reranking(encoder: Any, scratch: Path) -> Task:
@@ -173,4 +176,4 @@ def reranking(encoder: Any, scratch: Path) -> Task:
         return {"score": own.predict([(row["text"], row["text_pair"])])}
 
     before = parts.tokenize(scratch, how)
-    return Task(before, network, score, "score", [1], None, _batches(how.max_length, how.pair), library)
+    return Task(before, network, score, "score", [1], None, _batches(how, own.tokenizer), library)

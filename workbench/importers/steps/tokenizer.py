@@ -27,6 +27,8 @@ class TritonPythonModel(kit.Model):
             pairs = zip(texts, text_pair[:, 0], strict=True)
             items = [(first, second) if second or keeps_empty else first for first, second in pairs]
         rows = self.tokenizer.encode_batch(items)
+        if not all(any(row.attention_mask) for row in rows):
+            raise kit.InvalidArgument("input 'text' gives no tokens, and this model needs one at least.")
 
         outputs = {}
         for name, field in FIELDS.items():
