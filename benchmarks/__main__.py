@@ -7,7 +7,19 @@ import workbench
 
 from .common import show
 
-PARTS = ("client", "mapping", "configs", "engines", "relay", "commands", "load", "verdicts", "tuning", "soak")
+PARTS = (
+    "client",
+    "mapping",
+    "importing",
+    "configs",
+    "engines",
+    "relay",
+    "commands",
+    "load",
+    "verdicts",
+    "tuning",
+    "soak",
+)
 
 if __name__ == "__main__":
     compileall.compile_dir(Path(workbench.__file__).parent, quiet=1)  # as pip has done for the peers

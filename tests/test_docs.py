@@ -67,7 +67,7 @@ def test_a_wrong_answer_fails_a_notebook(tmp_path):
             "-x",
             "--nbval-sanitize-with",
             "tests/nbval.cfg",
-            "notebooks/03_lenet.ipynb",
+            "notebooks/04_lenet.ipynb",
         ]
         done = subprocess.run(
             command, cwd=ROOT, env=os.environ | {"WORKBENCH_URL": server.http_url}, capture_output=True, text=True
