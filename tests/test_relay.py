@@ -1,5 +1,6 @@
 """On the local Triton, a model written with the kit runs with the notebook's own Python and packages."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -103,9 +104,14 @@ def repo(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def client(repo):
+def client(repo, tmp_path_factory):
+    """Of a server whose working folder has since been removed."""
     repo.path.mkdir(exist_ok=True)
-    with wb.serve(repo, models=[]) as server, wb.connect(server.grpc_url, timeout=60) as client:
+    folder = tmp_path_factory.mktemp("removed")
+    with contextlib.chdir(folder):
+        server = wb.serve(repo, models=[])
+    folder.rmdir()
+    with server, wb.connect(server.grpc_url, timeout=60) as client:
         yield client
         family(server)[1].kill()  # an orderly stop takes a second for each model
 

@@ -78,7 +78,8 @@ def _search_path(source: Source) -> list[str]:
     else:
         model_folder = folder.parent.resolve()  # so that tracebacks name the author's files, and not the server's link
         own = [model_folder / folder.name, model_folder]
-    packages = [entry for entry in sys.path if Path(entry).resolve() != Path.cwd()]
+    working_folder = Path("/proc/self/cwd").resolve()  # Path.cwd raises if it has been removed
+    packages = [entry for entry in sys.path if Path(entry).resolve() != working_folder]
     folders = [standard, standard / "lib-dynload", *own, source.triton_folder, *packages]
     return list(dict.fromkeys(map(str, folders)))
 
