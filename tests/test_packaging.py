@@ -93,6 +93,19 @@ def test_dependencies_resolve_elsewhere(platform, monkeypatch):
     assert int(re.search(r"tritonclient==2\.(\d+)", pins)[1]) >= 60
 
 
+def test_it_holds_back_none_of_the_users_libraries(tmp_path):
+    theirs = tmp_path / "requirements.in"
+    theirs.write_text("transformers\nsentence-transformers\nscikit-learn\npandas\n")
+
+    def pins(*files):
+        uv("pip", "compile", "--no-annotate", "--no-header", *files, "-o", tmp_path / f"{len(files)}.txt")
+        return set((tmp_path / f"{len(files)}.txt").read_text().split())
+
+    alone = pins(theirs)
+    assert any(pin.startswith("tokenizers==") for pin in alone)
+    assert alone <= pins(theirs, "pyproject.toml")
+
+
 def test_imports_are_light_and_need_nothing_unix_only(server):
     script = f"""
 import os, select, sys
