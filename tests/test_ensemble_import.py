@@ -77,10 +77,26 @@ def test_the_life_of_a_fine_tuned_model(repo, tmp_path):
     before = files(repo)
     with pytest.raises(wb.ExistsError, match="overwrite=True"):
         repo.add("mood", classifier(classes=("sad", "calm", "glad")))
+    with pytest.raises(wb.ConfigError, match="it is a step of 'mood'"):
+        repo.remove("mood_network", version=2)
     assert files(repo) == before
+
+    repo.remove("mood", version=2)
+    assert [repo.versions(name) for name in repo] == [[1]] * 4
+    assert_like_pipeline(answers(repo, "mood"), first)
+    repo.add("mood", classifier(classes=("sad", "calm", "glad")), overwrite=True)
+    with pytest.raises(wb.ConfigError, match="version 1 cannot answer again"):
+        repo.remove("mood", version=2)
 
     repo.remove("mood")
     assert not list(repo)
+
+
+@pytest.mark.parametrize("option", [{"add_special_tokens": False}, {"truncation": "only_second"}])
+def test_a_way_to_tokenize_that_would_be_lost_is_refused(repo, option):
+    model = network("BertForSequenceClassification")
+    with pytest.raises(wb.ConfigError, match=f"option {next(iter(option))}="):
+        repo.add("mood", transformers.pipeline("text-classification", model=model, tokenizer=tokenizer(), **option))
 
 
 def test_a_step_never_takes_the_place_of_another_model(repo):

@@ -118,6 +118,8 @@ def test_images(served):
     np.testing.assert_allclose(table["score"], [ranked[0]["score"] for ranked in expected], atol=0.005)
 
     assert served["resnet"].infer(saved(Image.new("RGB", (1, 60_000)), "PNG"))["scores"].shape == (1, 1000)
+    with pytest.raises(wb.InputError, match="read_inputs"):
+        wb.bench(served["resnet"])
     for bad, message in [("cat.jpg", "bytes of an image file"), (files[0][:2000], "cannot be read")]:
         with pytest.raises(wb.ModelError, match=message):
             served["resnet"].infer(bad)

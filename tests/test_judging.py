@@ -168,6 +168,16 @@ def test_evaluate_takes_names_or_numbers(models, labels):
     assert found.predictions.index.equals(data.index)
 
 
+def test_verify_refuses_ready_answers_that_could_go_by_place_or_by_label():
+    model = memory.model(lambda x: x, None)[0]
+    table = pd.DataFrame(X)
+    shuffled = table.loc[[2, 0, 1]]
+    for reference in (table, model.map(table)):
+        with pytest.raises(wb.InputError, match="different pandas indexes"):
+            wb.verify(model, reference, shuffled)
+    assert wb.verify(model, lambda rows: rows.reset_index(drop=True), shuffled).ok
+
+
 def test_evaluate_times_each_model_on_the_same_requests_in_turns():
     order = []
 

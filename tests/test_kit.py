@@ -109,3 +109,12 @@ def test_an_uploaded_model_names_no_folder_of_the_server(served):
     model = served.upload(served.server.repository / "fails", name="sent")
     with pytest.raises(wb.ModelError, match=r"model 'sent': ValueError: .* \(sent/1/model\.py, line 7\)"):
         model.infer([1] * 4)
+
+
+def test_a_dataframe_gives_a_column_to_each_output(tmp_path):
+    source = "import pandas as pd, triton_kit as kit\n"
+    source += "TritonPythonModel = kit.model(lambda x: pd.DataFrame({'high': x.max(1), 'low': x.min(1)}))\n"
+    (tmp_path / "table.py").write_text(source)
+    outputs = {"low": ("FP32", [1]), "high": ("FP32", [1])}
+    with wb.local(tmp_path / "table.py", inputs={"x": ("FP32", [2])}, outputs=outputs, max_batch_size=8) as model:
+        assert model.infer([[1, 2], [4, 3]]).to_pandas().to_dict("list") == {"low": [1, 3], "high": [2, 4]}

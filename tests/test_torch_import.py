@@ -75,6 +75,8 @@ def test_a_module_serves_at_other_sizes_than_its_examples(repo):
     mask = (np.arange(23) < np.array([[23], [2], [9], [23], [15]])).astype(np.int64)
     with wb.serve(repo, arguments=zoo.FAST) as server, wb.connect(server.http_url) as client:
         result = client["tagger"].infer(ids=ids, mask=mask)
+        with pytest.raises(wb.ModelError, match="out of data bounds"):
+            client["tagger"].infer(ids=[3, -1], mask=[1, 1])
     np.testing.assert_allclose(result["embedding"], answer(tagger, ids, mask)["embedding"], atol=1e-5)
     assert str(repo.path.parent).encode() not in (repo.path / "tagger/1/model.onnx").read_bytes()
     assert b"test_torch_import" not in (repo.path / "tagger/1/model.onnx").read_bytes()
@@ -83,12 +85,14 @@ def test_a_module_serves_at_other_sizes_than_its_examples(repo):
 def test_an_lstm_takes_any_length(repo):
     recurrent = seeded(Recurrent)
     with wb.local(repo.add("lstm", recurrent, example=rows(1, 5, 4).astype(float)).parent) as model:
+        assert model.inputs[0].shape == (-1, -1, 4)
         np.testing.assert_allclose(model.infer(rows(3, 17, 4))["output"], answer(recurrent, rows(3, 17, 4)), atol=1e-5)
 
 
 def test_adding_again_changes_nothing_unless_the_weights_or_the_code_did(repo):
     module = dense()
     first = repo.add("net", module, example=rows(2, 64))
+    assert repo["net"].inputs[0].shape == (-1, 64)
     stamp = (first / "model.onnx").stat().st_mtime_ns
     assert repo.add("net", module, example=rows(2, 64)) == first
     assert (first / "model.onnx").stat().st_mtime_ns == stamp
@@ -128,6 +132,11 @@ def test_an_exported_program_takes_any_number_of_rows(repo, tmp_path, dynamic):
     torch.export.save(torch.export.export(module, (torch.ones(2, 64),), dynamic_shapes=shapes), tmp_path / "net.pt2")
     with wb.local(repo.add("net", tmp_path / "net.pt2").parent) as model:
         np.testing.assert_allclose(model.infer(rows(7, 64))["output"], answer(module, rows(7, 64)), atol=1e-5)
+
+
+def test_a_program_in_training_mode_is_refused(repo):
+    with pytest.raises(wb.ConfigError, match=r"Call module\.eval\(\)"):
+        repo.add("net", torch.export.export(dense(), (torch.ones(2, 64),)))
 
 
 def test_a_program_that_holds_its_batch_size_keeps_it(repo):

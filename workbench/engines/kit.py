@@ -173,6 +173,8 @@ class Model:
         return len(next(iter(request.arrays.values())))
 
     def _checked(self, answer: object, rows: int) -> Arrays:
+        if len(getattr(answer, "columns", ())) > 1 and len(self.outputs) > 1:  # a DataFrame, with a column for each
+            answer = dict(answer)  # type: ignore[call-overload]
         if not isinstance(answer, Mapping):
             parts = answer if isinstance(answer, tuple) else (answer,)
             if len(parts) != len(self.outputs) or answer is None or inspect.isgenerator(answer):

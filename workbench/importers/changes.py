@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import numbers
 from pathlib import Path
@@ -13,12 +12,12 @@ from ..config import layout, serving
 from ..config.addons import ExtraFiles
 from ..config.model_config import Config
 from ..config.options import check_names
-from ..errors import ConfigError, InputError, NotFoundError, WorkbenchError, nearest
+from ..errors import ConfigError, InputError, NotFoundError, nearest
 from ..lint import named_files
 from . import payload, settings, storing, versions
 from .adding import Addition
-from .dependents import ensembles_with, owner, pinned_versions
-from .foreign import sources
+from .dependents import ensembles_with, pinned_versions
+from .foreign import imported_steps, sources
 
 
 def add(
@@ -61,8 +60,13 @@ def remove(folder: Path, version: int | None) -> None:
     with os_errors("remove", folder), lock(folder):
         if version is None:
             _remove_model(folder)
-        else:
-            _remove_version(folder, version)
+            return
+        version = _checked_version(folder, version)
+        of_steps = imported_steps.versions_to_remove(folder, version)
+        _remove_version(folder, version)
+        for step, number in of_steps:
+            with lock(step):
+                _remove_version(step, number)
 
 
 def _remove_model(folder: Path) -> None:
@@ -71,25 +75,14 @@ def _remove_model(folder: Path) -> None:
     users = [ensemble.name for ensemble in ensembles_with(folder)]
     if users:
         raise ConfigError(f"it is a step of the ensemble(s) {users}. Remove those first.")
-    steps = _own_steps(folder)
+    steps = imported_steps.of(folder)
     storing.delete(folder, folder.parent)
     for step in steps:
         if not ensembles_with(step):
             storing.delete(step, folder.parent)
 
 
-def _own_steps(folder: Path) -> list[Path]:
-    """The models that were imported with an ensemble, and go with it."""
-    steps = []
-    for model in layout.models_in(folder.parent):
-        if model.name.startswith(f"{folder.name}_") and not folder.is_symlink():
-            with contextlib.suppress(WorkbenchError):
-                if owner(Config.read(model).proto) == folder.name:
-                    steps.append(model)
-    return steps
-
-
-def _remove_version(folder: Path, version: int) -> None:
+def _checked_version(folder: Path, version: int) -> int:
     if isinstance(version, str) and version.isdecimal():  # as a server reports it
         version = int(version)
     if isinstance(version, bool) or not isinstance(version, numbers.Integral):
@@ -97,6 +90,10 @@ def _remove_version(folder: Path, version: int) -> None:
     present = layout.versions_in(folder)
     if version not in present:
         raise NotFoundError(f"there is no version {version}. It has {present}.")
+    return version
+
+
+def _remove_version(folder: Path, version: int) -> None:
     if folder.is_symlink():
         raise ConfigError(f"{folder} is a link to {folder.resolve()}. Remove the version in that repository.")
     users = [each.name for each in ensembles_with(folder) if version in pinned_versions([each], folder.name)]

@@ -121,6 +121,8 @@ def _row_shapes(signature: Signature, shapes: Mapping[str, Sequence[int]]) -> di
     specs = [spec for spec in signature.inputs if not spec.optional or spec.name in shapes]
     if not specs:
         raise InputError("it states no inputs, so none can be made up. Pass data.")
+    if any(spec.name == "image" and spec.datatype == "BYTES" for spec in specs):
+        raise InputError("input 'image' takes files, whose size decides the cost. Pass wb.read_inputs(folder, model).")
     strange = [name for name in shapes if name not in signature.datatypes]
     if strange:
         raise unknown("input", strange[0], signature.datatypes).about("shapes=")

@@ -89,14 +89,22 @@ def _call_module(module: Any, model: Model, named: Mapping[str, object]) -> obje
             part.training = training
 
 
-def matched(answers: Any, actual: Result) -> dict[str, np.ndarray]:
-    """The answers by the name of the output that each is for, with the rows and the axes of that output."""
+def matched(answers: Any, actual: Result, computed: bool) -> dict[str, np.ndarray]:
+    """The answers by the name of the output that each is for, with the rows and the axes of that output.
+
+    `computed` says that a function has just made them from the data.
+    """
     if partial_rows(answers) is not None:
         raise InputError("the reference is a partial result. Run map() to its end.")
     count = len(next(iter(actual.values())))
     answers = as_pandas(answers)
+    index = actual._layout.data_index
     if hasattr(answers, "iloc"):
-        answers = _in_order_of_data(answers, actual._layout.data_index)
+        answers = _in_order_of_data(answers, index, computed)
+    elif isinstance(answers, Result) and index is not None:
+        theirs = answers._layout.data_index
+        if theirs is not None and len(theirs) == len(index):
+            row_index.require_same(index, theirs, "the data and the reference")
     found = {}
     for name, value in _by_output(answers, actual).items():
         rows = _plain(as_rows(value, f"the reference's {name!r}"))
@@ -106,13 +114,18 @@ def matched(answers: Any, actual: Result) -> dict[str, np.ndarray]:
     return found
 
 
-def _in_order_of_data(answers: Any, index: Any) -> Any:
-    """A table that is only numbered goes by place, and any other by its labels."""
+def _in_order_of_data(answers: Any, index: Any, computed: bool) -> Any:
+    """A table that is only numbered goes by place, and any other by its labels.
+
+    Ready answers whose numbers are also the labels of shuffled data could mean either, and are refused.
+    """
     import pandas as pd
 
     if index is None or len(index) != len(answers) or answers.index.equals(index):
         return answers
     if answers.index.equals(pd.RangeIndex(len(answers))):
+        if not computed and index.isin(answers.index).all():
+            row_index.require_same(index, answers.index, "the data and the reference")
         return answers
     if answers.index.is_unique and index.isin(answers.index).all():
         return answers.loc[index]

@@ -148,7 +148,7 @@ def _answers(
     """Those of a reference that is no `Model`, by output. An error inside the user's function is left as it is."""
     answers = references.call(reference, model, data, named) if callable(reference) else reference
     try:
-        return references.matched(answers, result)
+        return references.matched(answers, result, computed=callable(reference))
     except WorkbenchError as error:
         raise error.about(f"model {model.name!r}") from None
 

@@ -9,7 +9,7 @@ import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -76,11 +76,27 @@ def to_onnx(program: ExportedProgram, inputs: Sequence[str], outputs: Sequence[s
     import torch
 
     with quietly("export it to ONNX", "Save it with torch.jit.script or torch.jit.trace, and add the .pt file."):
-        exported = torch.onnx.export(program, (), opset_version=_OPSET, verbose=False)
+        exported = torch.onnx.export(
+            program,
+            (),
+            opset_version=_OPSET,
+            custom_translation_table={torch.ops.aten.embedding.default: _embedding},
+            verbose=False,
+        )
         _name_tensors(exported.model.graph, inputs, outputs)
         model = exported.model_proto
     _tidy(model)
     return model
+
+
+def _embedding(
+    weight: Any, indices: Any, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
+) -> Any:
+    """ONNX counts a negative index from the end, where torch refuses it. So it is sent past the end."""
+    from onnxscript import opset20 as operators
+
+    zero, beyond = (operators.CastLike(operators.Constant(value_int=value), indices) for value in (0, 2**31 - 1))
+    return operators.Gather(weight, operators.Where(operators.Less(indices, zero), beyond, indices))
 
 
 def _name_tensors(graph: Graph, inputs: Sequence[str], outputs: Sequence[str]) -> None:

@@ -172,6 +172,7 @@ def from_module(module: torch.nn.Module, example: object, dynamic_axes: DynamicA
         flat.run(arrays)
 
     axes = _wanted_axes(arrays, dynamic_axes)
+    axes = {name: [axis for axis in axes[name] if _can_vary(flat.run, arrays, name, axis)] for name in arrays}
     arrays = _grown(flat.run, arrays, axes)
     return Traced(exporting.trace(flat, arrays, axes), flat.run, arrays)
 
@@ -209,6 +210,23 @@ def _wanted_axes(example: Arrays, dynamic_axes: DynamicAxes | None) -> dict[str,
     return {name: sorted({0, *dynamic_axes.get(name, ())}) for name in example}
 
 
+def _can_vary(run: Predictor, example: Arrays, name: str, axis: int) -> bool:
+    """Whether the module takes another size there: in this input alone, or in all that have that size.
+
+    A trace leaves some axes open that the weights fix, such as the last one before a linear layer.
+    """
+    size = example[name].shape[axis]
+    alike = [
+        (other, place) for other, array in example.items() for place in range(array.ndim) if array.shape[place] == size
+    ]
+    for axes in ([pair for pair in alike if pair[1] == axis], [(name, axis)], alike):
+        for new_size in (2 * size, max(size // 2, 1), size + 1):
+            with contextlib.suppress(Exception):
+                if new_size != size and run(_resized(example, axes, new_size)):
+                    return True
+    return False
+
+
 def _grown(run: Predictor, example: Arrays, axes: Mapping[str, Sequence[int]]) -> Arrays:
     """A trace fixes each axis of size 1. So those get size 2, if the model takes that."""
     for axis in range(max(array.ndim for array in example.values())):
@@ -230,6 +248,8 @@ def from_program(source: Path | torch.export.ExportedProgram) -> list[Traced]:
         with exporting.quietly(f"read {source}", "Save it again with this version of torch.export.save."):
             program = torch.export.load(source)
     assert isinstance(program, torch.export.ExportedProgram)
+    if any(_is_training(node) for node in program.graph.nodes):
+        raise ConfigError("it was exported in training mode. Call module.eval(), and export it again.")
     leaves, structure = pytree.tree_flatten(program.example_inputs)
     if not leaves or not all(isinstance(leaf, torch.Tensor) for leaf in leaves):
         raise ConfigError("it was exported with inputs that are not tensors, or has no example. Export it again.")
@@ -250,6 +270,13 @@ def from_program(source: Path | torch.export.ExportedProgram) -> list[Traced]:
             reopened = exporting.trace(unguarded, grown, rows)
             return [Traced(reopened, _in_whole_batches(saved), grown), saved]
     return [saved]
+
+
+def _is_training(node: torch.fx.Node) -> bool:
+    """Whether a node drops values out, or normalizes by the batch in place of its running statistics."""
+    if node.target is torch.ops.aten.dropout.default:
+        return bool(node.args[1] and node.args[2])
+    return node.target is torch.ops.aten.batch_norm.default and node.args[3] is not None and bool(node.args[5])
 
 
 def _in_whole_batches(fixed: Traced) -> Predictor:

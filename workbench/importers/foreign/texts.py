@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +21,11 @@ _TEXTS = [
     "",
 ]
 _FUNCTIONS = {"none": lambda logits: logits, "sigmoid": torch.sigmoid, "softmax": lambda logits: logits.softmax(-1)}
+_USUAL = {
+    "truncation": (True, False, None, "longest_first"),
+    "add_special_tokens": (True,),
+    "is_split_into_words": (False,),
+}
 _LONGEST_TRIAL = 1024  # tokens; attention takes memory with their square
 
 
@@ -79,15 +83,19 @@ def _own_pipeline(pipeline: Any, how: parts.Tokenizing) -> Any:
     return transformers.pipeline(pipeline.task, model=own_copy(pipeline.model), tokenizer=tokenizer, device="cpu")
 
 
-def _refuse_options(given: dict[str, object], kept: Sequence[str]) -> None:
-    lost = [name for name, value in given.items() if value and name not in kept]
-    if lost:
-        raise ConfigError(f"the pipeline's option {lost[0]!r} cannot be served. Make the pipeline without it.")
+def _refuse_options(pipeline: Any) -> None:
+    """Of the ways in which a pipeline can be told to tokenize, the step has only the length."""
+    given = dict(pipeline._preprocess_params)
+    if "tokenizer_params" in given:
+        given = {"stride": given["tokenizer_params"]["stride"]}
+    for name, value in given.items():
+        if name not in ("max_length", "padding") and value not in _USUAL.get(name, ()):
+            raise ConfigError(f"the pipeline's option {name}={value!r} cannot be served. Make the pipeline without it.")
 
 
 def classification(pipeline: Any, scratch: Path) -> Task:
     """A model with one logit gives a score alone."""
-    _refuse_options(pipeline._preprocess_params, ["max_length", "truncation", "padding"])
+    _refuse_options(pipeline)
     how = _tokenizing(pipeline.tokenizer, pipeline.model, pipeline._preprocess_params.get("max_length"))
     how.pair = "optional"
     function = score_function(pipeline)
@@ -111,7 +119,7 @@ def classification(pipeline: Any, scratch: Path) -> Task:
 
 
 def token_classification(pipeline: Any, scratch: Path) -> Task:
-    _refuse_options(pipeline._preprocess_params, [])
+    _refuse_options(pipeline)
     how = _tokenizing(pipeline.tokenizer, pipeline.model)
     how.outputs = [*how.outputs, "spans"]
     chosen = getattr(pipeline._postprocess_params.get("aggregation_strategy"), "value", "none")
@@ -149,6 +157,11 @@ def embeddings(embedder: Any, scratch: Path) -> Task:
     how = _tokenizing(own.tokenizer, _transformer_in(own), own.max_seq_length)
     how.prompt = own.prompts.get(own.default_prompt_name) or ""
     size = len(own.encode("size"))
+    if how.prompt and not all(getattr(module, "include_prompt", True) for module in own):
+        raise ConfigError(
+            "its pooling leaves out its prompt (include_prompt=False), which cannot be exported. "
+            "Serve it from a Python file that calls its library; see docs/backends.md."
+        )
 
     def embed(model: Any, inputs: dict[str, torch.Tensor]) -> torch.Tensor:
         return model(dict(inputs))["sentence_embedding"][:, :size]
