@@ -199,3 +199,16 @@ def test_what_has_no_rows_by_place_is_refused_with_the_way_to_them():
     for call in (model.infer, model.map):
         with pytest.raises(wb.InputError, match="to_dense"):
             call(loader.dataset.to_sparse())
+
+
+def test_a_few_long_rows_do_not_make_the_short_ones_of_their_batch_long():
+    shapes = []
+
+    def note(x):
+        shapes.append(x.shape)
+        return x
+
+    rows = [[1] * length for length in [10] * 6 + [400, 390]]
+    model = memory.model(note, dims=[-1])[0]
+    assert [row.tolist() for row in model.map(rows, pad=0, trim="y")["y"]] == rows
+    assert sorted(shapes) == [(2, 400), (6, 10)]

@@ -19,6 +19,8 @@ from .batch import Batch
 from .row_index import shared_index
 
 _WINDOW_ROWS, _WINDOW_BYTES = 2**14, 2**25
+_REQUEST_COST = 512  # about how many bytes of text a transformer on a CPU reads in the time that a request adds
+_LONGEST_TEXT = 2**13  # bytes; longer values are files, or are cut by the model
 REQUEST_BYTES = 2**24  # what a batch stays within, unless the caller chooses its size
 
 
@@ -146,9 +148,11 @@ class Rows:
         for span, sizes in self.spans(most_rows, _WINDOW_BYTES, 1 if most_bytes else size):
             window = {spec: self._convert(spec, span.start, span.stop) for spec in self.columns}
             self._forget()
-            order = self._longest_first(window, len(sizes)) if sort and size > 1 else range(len(sizes))
+            lengths = self._lengths(window, len(sizes)) if sort and size > 1 else np.zeros(len(sizes), np.int64)
+            # Rows of like length meet, so that a batch has little padding and no one long text.
+            order = np.argsort(-lengths, kind="stable").tolist() if lengths.any() else range(len(sizes))
             for group in self._groups(window, order):
-                for rows in _cut(group, size, sizes, most_bytes):
+                for rows in _cut(group, size, sizes, lengths, most_bytes):
                     yield self._batch(window, rows, self.first + span.start)
 
     def _convert(self, spec: TensorSpec, start: int, stop: int) -> Column:
@@ -186,15 +190,15 @@ class Rows:
             raise misfit(shape, dims, "axis 0 to count rows, each of shape")
         return fitted
 
-    def _longest_first(self, window: dict[TensorSpec, Column], count: int) -> Sequence[int]:
-        """An order in which rows of like length meet, so that a batch has little padding and no one long text."""
+    def _lengths(self, window: dict[TensorSpec, Column], count: int) -> np.ndarray:
+        """For each row, the elements of its padded inputs and the bytes of its texts."""
         lengths = np.zeros(count, np.int64)
         for spec, column in window.items():
             if isinstance(column, list) and spec.name in self.pad:
                 lengths += [row.size for row in column]
             elif isinstance(column, np.ndarray) and spec.datatype == "BYTES":
                 lengths += np.fromiter(map(len, column.flat), np.int64, column.size).reshape(count, -1).sum(axis=1)
-        return np.argsort(-lengths, kind="stable").tolist() if lengths.any() else range(count)
+        return lengths
 
     def _groups(self, window: dict[TensorSpec, Column], order: Sequence[int]) -> list[Sequence[int]]:
         """The rows that can share a batch: they agree in each shape that is not padded, and in each shape input."""
@@ -236,16 +240,27 @@ def _as_index(rows: Sequence[int]) -> slice | Sequence[int]:
     return slice(rows.start, rows.stop) if isinstance(rows, range) else rows
 
 
-def _cut(group: Sequence[int], size: int, row_bytes: np.ndarray, most_bytes: int | None) -> Iterator[Sequence[int]]:
-    """A group's rows, `size` at a time, or fewer where they would pass `most_bytes`."""
+def _cut(
+    group: Sequence[int], size: int, row_bytes: np.ndarray, lengths: np.ndarray, most_bytes: int | None
+) -> Iterator[Sequence[int]]:
+    """A group's rows, `size` at a time, or fewer where they would pass `most_bytes` or be mostly padding."""
     start = 0
     while start < len(group):
         rows = group[start : start + size]
         if most_bytes:
             largest = max(int(row_bytes[_as_index(rows)].max()), 1)
             rows = rows[: max(most_bytes // largest, 1)]
+            if 0 < lengths[rows[0]] < _LONGEST_TEXT:
+                rows = rows[: _before_the_drop(lengths[_as_index(rows)])]
         yield rows
         start += len(rows)
+
+
+def _before_the_drop(lengths: np.ndarray) -> int:
+    """How many of a batch's rows, the longest first, to send: the rest may be better off with less padding."""
+    saved = (lengths[0] - lengths) * np.arange(len(lengths), 0, -1)
+    is_worth_it = saved.max() > max(_REQUEST_COST, lengths[0] * len(lengths) / 8)
+    return int(saved.argmax()) if is_worth_it else len(lengths)
 
 
 def _within(sizes: Iterator[int], most_bytes: int, step: int) -> np.ndarray:
