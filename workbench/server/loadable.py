@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from .._helpers import files
 from ..config import layout
+from ..engines import frameworks
 from ..errors import ConfigError, FileError, ModelError, unknown
 
 if TYPE_CHECKING:
@@ -33,10 +34,11 @@ def choose(repository: Path, models: Sequence[str] | None) -> list[str]:
     return chosen
 
 
-def require_source(repository: Path, name: str, config: ModelConfig | None = None) -> None:
+def require_source(repository: Path, name: str, config: ModelConfig | None, backends: Sequence[str] | None) -> None:
     """Refuse a Python model that lacks the file of a version to be served, and an ensemble with such a step.
 
-    `config` is a ModelConfig message that is loaded in place of the model's file.
+    `config` is a ModelConfig message that is loaded in place of the model's file. If the server's `backends` are
+    known, a model for any other is refused too.
     """
     from ..config import fields, serving
 
@@ -53,12 +55,26 @@ def require_source(repository: Path, name: str, config: ModelConfig | None = Non
             continue
         serving.infer_backend(proto, folder)
         pending += [step.model_name for step in proto.ensemble_scheduling.step]
+        if backends is not None:
+            _require_backend(folder, fields.backend(proto), backends)
         if fields.backend(proto) != "python":
             continue
         for version in serving.served_versions(proto, folder):
             file = folder / str(version) / (proto.default_model_filename or "model.py")
             if not file.exists():
                 raise ModelError(f"model {name!r} did not load: there is no {file}.")
+
+
+def _require_backend(folder: Path, backend: str, backends: Sequence[str]) -> None:
+    if backend in ("", "ensemble", *backends) or any(folder.glob("**/libtriton_*.so")):  # a model may bring its own
+        return
+    fix = "Install that backend"
+    if backend in frameworks.BACKENDS:
+        fix = "The workbench's own Triton has it: leave WORKBENCH_TRITON and executable= out"
+    raise ModelError(
+        f"model {folder.name!r} needs the {backend!r} backend, and this tritonserver has only "
+        f"{', '.join(backends) or 'ensembles'}. {fix}, or serve the other models with models=[...]."
+    )
 
 
 def _is_ensemble(folder: Path) -> bool:

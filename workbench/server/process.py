@@ -35,7 +35,7 @@ from ..errors import (
 )
 from ..wire.address import Address
 from ..wire.triton import Triton
-from . import failures, loadable, runtime
+from . import failures, installed, loadable, runtime
 
 if TYPE_CHECKING:
     from ..config.model_config import Config
@@ -66,8 +66,10 @@ class Server(Shown):
     `executable` is the path of the installed `tritonserver` that it runs, or None for the workbench's own.
     """
 
-    def __init__(self, repository: Path, ports: Sequence[int], executable: Path | None = None) -> None:
-        self.executable = executable
+    def __init__(self, repository: Path, ports: Sequence[int], triton: installed.Installed | None = None) -> None:
+        self.executable = triton.program if triton else None
+        self._installed = triton
+        self._backends: list[str] | None = None  # known only of an installed server
         self.repository = repository
         self.ports = tuple(ports)
         self.http_url = f"http://127.0.0.1:{ports[0]}"
@@ -82,12 +84,14 @@ class Server(Shown):
 
     def _start(self, models: list[str], arguments: Sequence[str], timeout: float) -> None:
         home = self._home
-        variables: dict[str, str] = {}
-        if self.executable:
-            # Its Python models would import from the folder that it runs in, and nothing of ours runs first in them.
-            command = [str(self.executable)]
-            folder = home
+        if self._installed:
+            command = self._installed.command()
+            variables = installed.lay_out(home, runtime.libraries())
+            folder = home  # its Python models would import from the folder that it runs in
             arguments = _with_absolute_paths(arguments)
+            self._backends = self._installed.backends(arguments)
+            for name in models:
+                self.require_source(name)
         else:
             command, variables = runtime.lay_out(home)
             folder = Path.cwd()
@@ -167,13 +171,14 @@ class Server(Shown):
 
     @names_misspelt_options
     def require_source(self, name: str, config: Config | None = None) -> None:
-        """Refuse to load a model if a Python file of it is missing, on which this Triton would hang.
+        """Refuse to load a model if this Triton lacks its backend, or would hang since a Python file is missing.
 
         Args:
             name: The model's name.
             config: What will be loaded in place of its config file. Default: that file.
         """
-        loadable.require_source(self.repository, name, None if config is None else copy.copy(config.proto))
+        proto = None if config is None else copy.copy(config.proto)
+        loadable.require_source(self.repository, name, proto, self._backends)
 
     def has_crashed(self, name: str) -> bool:
         """Whether a process of a model has died. If it held a request, Triton's unload never ends.
@@ -249,15 +254,6 @@ def _free_ports(wanted: Sequence[int | None]) -> list[int]:
         return ports
 
 
-def _program(executable: StrPath) -> Path:
-    expanded = str(local_path(executable))
-    # A path drops "./", without which the name would be looked up on PATH.
-    found = shutil.which(Path(expanded).absolute() if os.sep in os.fspath(executable) else expanded)
-    if not found:
-        raise SetupError(f"there is no program {expanded!r}. Give its full path, or leave executable= out.")
-    return Path(found).absolute()
-
-
 @names_misspelt_options
 def serve(
     repository: StrPath,
@@ -276,7 +272,8 @@ def serve(
     Args:
         repository: A `Repository`, or its folder.
         models: The names of the models to load at the start. Default: all.
-        executable: The name or path of an installed `tritonserver`. Default: the workbench's own.
+        executable: The name or path of an installed `tritonserver`. Default: the one that the variable
+            `WORKBENCH_TRITON` names, or else the workbench's own.
         http_port: The port for HTTP. Default: a free one.
         grpc_port: The port for gRPC. Default: a free one.
         arguments: More options for Triton's command line, such as `["--log-verbose=1"]`. Default: none.
@@ -286,9 +283,9 @@ def serve(
     if isinstance(arguments, str):
         raise InputError(f"arguments must be a list of texts, got one text. Write arguments={arguments.split()}.")
     path = local_path(repository).resolve()
-    program = _program(executable) if executable else None
-    if not program or sys.platform == "win32":
+    if not executable or sys.platform == "win32":
         runtime.check_platform()
+    triton = installed.find(executable)
     with _starting.lock, os_errors("serve", path):
         chosen = loadable.choose(path, models)
         wanted = [http_port, grpc_port]
@@ -296,7 +293,7 @@ def serve(
             earlier.stop()
             with contextlib.suppress(SetupError):
                 wanted = [port or old for port, old in zip(wanted, _free_ports(earlier.ports), strict=True)]
-        server = Server(path, _free_ports(wanted), program)
+        server = Server(path, _free_ports(wanted), triton)
         try:
             server._start(chosen, arguments, timeout)
         except BaseException:

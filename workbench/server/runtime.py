@@ -19,7 +19,7 @@ from pathlib import Path
 from .._helpers import files
 from ..engines.frameworks import BACKENDS
 from ..errors import SetupError
-from . import cache, stub_python
+from . import cache, installed, stub_python
 from .stub_python import ELSEWHERE
 
 PACKAGES = ("nvidia-pytriton==0.7.0", "numpy==1.26.4")
@@ -29,6 +29,12 @@ _STUB = f"{_ROOT}/backends/python/triton_python_backend_stub"
 
 
 def check_platform() -> None:
+    """Raise a SetupError if `serve` can start no Triton here. This runs and installs nothing."""
+    if not os.environ.get(installed.VARIABLE) or sys.platform == "win32":
+        _check_own_platform()
+
+
+def _check_own_platform() -> None:
     if sys.platform != "linux":
         way = "Run the workbench inside WSL2" if sys.platform == "win32" else "Run Triton on a Linux machine"
         raise SetupError(f"the local Triton runs only on Linux. {way}, or {ELSEWHERE}")
@@ -49,7 +55,7 @@ def _stub_source(target: Path) -> Path:
 
 def install() -> Path:
     """The runtime's folder, installed or mended if need be. One kernel does that while the others wait."""
-    check_platform()
+    _check_own_platform()
     target = folder()
     if _fault(target):
         with cache.writing(target, "install the local Triton"):
@@ -150,7 +156,7 @@ def _download(target: Path) -> None:
         shutil.rmtree(stage, ignore_errors=True)
 
 
-def _libraries() -> list[str]:
+def libraries() -> list[str]:
     """The folders of this process's installed packages and of its PYTHONPATH, in the order of `sys.path`."""
     folders = [*site.getsitepackages(), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     if site.ENABLE_USER_SITE:
@@ -168,7 +174,7 @@ def lay_out(home: Path) -> tuple[list[str], dict[str, str]]:
     # The stub looks for imports in the standard library, numpy 1.x, a model's folders, and the notebook's packages.
     stub.make_environment(home / "python")
     packages = home / f"python/lib/python{stub.version}/site-packages"
-    prepare = f"workbench_startup.prepare({str(home)!a}, {_libraries()!a}, {str(Path.cwd())!a}, {stub.is_ours})"
+    prepare = f"workbench_startup.prepare({str(home)!a}, {libraries()!a}, {str(Path.cwd())!a}, {stub.is_ours})"
     (packages / "workbench.pth").write_text(f"{runtime}\nimport workbench_startup; {prepare}\n")
     shutil.copyfile(Path(__file__).with_name("startup.py"), packages / "workbench_startup.py")
     (packages / "workbench").symlink_to(Path(__file__).parents[1])  # without what lies beside it
