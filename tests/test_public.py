@@ -104,7 +104,7 @@ def test_tab_offers_only_what_is_public(http):
     def offered(value):
         return {name for name in dir(value) if not name.startswith("_")}
 
-    calls = {"infer", "map", "stream", "sequence", "metadata", "refresh", "close"}
+    calls = {"infer", "map", "stream", "inspect", "sequence", "metadata", "refresh", "close"}
     assert offered(http["double"]) == calls | {
         "name",
         "version",

@@ -43,7 +43,7 @@ _HOMES = {
     # The add-ons
     "lint": "lint.linter",
     "Finding": "lint.findings",
-    "local": "engines.local",
+    "local": "inprocess.local",
     "serve": "server.process",
     "Server": "server.process",
     "bench": "measure.benchmark",
@@ -72,8 +72,9 @@ if TYPE_CHECKING:
     from .config.model_config import Config
     from .config.repository import Repository
     from .engines import from_files
-    from .engines.local import local
     from .importers import changes
+    from .inprocess import client as inprocess_client
+    from .inprocess.local import local
     from .lint import repository_rules
     from .lint.findings import Finding
     from .lint.linter import lint
@@ -96,6 +97,7 @@ if TYPE_CHECKING:
     _importers: addons.Importers = changes
     _lint: addons.Lint = repository_rules
     _plot: addons.Plot = plot
+    _inprocess: connecting.InProcessAddon = inprocess_client
     _mindspore: connecting.MindSporeAddon = endpoint
 
 

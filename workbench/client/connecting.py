@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from .._helpers import addons
-from .._helpers.files import StrPath
+from .._helpers.files import StrPath, local_path
 from ..errors import InputError, WorkbenchError, WrongProtocol, names_misspelt_options
 from ..wire.address import Address
 from ..wire.seam import Service
@@ -16,15 +18,20 @@ from .management.manager import Manager
 
 if TYPE_CHECKING:
     from ..config.model_config import Config
+    from ..config.repository import Repository
 
 
 class MindSporeAddon(Protocol):
     def service(self, address: Address, config: dict[str, Any] | None) -> Service: ...
 
 
+class InProcessAddon(Protocol):
+    def connect(self, root: Path, timeout: float) -> Client: ...
+
+
 @names_misspelt_options
 def connect(
-    url: str,
+    url: str | Repository,
     *,
     timeout: float = 60,
     headers: Mapping[str, str] | None = None,
@@ -41,7 +48,7 @@ def connect(
 
     Args:
         url: `http(s)://host:port/base`, `grpc(s)://host:port`, `mindspore://host:port`, or `host:port` for whichever
-            of HTTP and gRPC that port speaks.
+            of HTTP and gRPC that port speaks. With a `Repository` there is no server: its models run in this process.
         timeout: Each call's deadline in seconds. Default 60.
         headers: Headers for every request. Default: none.
         token: A bearer token. Default: none.
@@ -54,9 +61,14 @@ def connect(
             `client.tritonclient`. Default: none.
         config: For a MindSpore server, the config that names and checks its tensors. Default: none.
     """
+    if isinstance(url, os.PathLike):
+        if any((headers, token, ca_file, cert_file, key_file, compression, shared_memory, channel_options, config)):
+            raise InputError("a repository runs in this process, so the only option that applies is timeout=.")
+        in_process: InProcessAddon = addons.load("inprocess.client")
+        return in_process.connect(local_path(url), timeout)
     url = getattr(url, "http_url", url)
     if not isinstance(url, str):
-        raise InputError(f"expected a URL such as http://localhost:8000, got {type(url).__name__}.")
+        raise InputError(f"expected a URL such as http://localhost:8000 or a Repository, got {type(url).__name__}.")
     if channel_options:
         from ..wire.channel import check_channel_options
 

@@ -13,7 +13,7 @@ from ..tensors import binding
 from ..tensors.signature import Signature
 from ..tensors.specs import Specs
 from ..wire.seam import Call, Endpoint
-from . import label_files, mapping
+from . import ensembles, label_files, mapping
 from .caller import REQUEST_OPTIONS, Caller, Names
 from .management.manager import Manager
 from .result import Result
@@ -256,6 +256,25 @@ class Model(Shown):
                     result = self._result(raw, call, None, started)
                     if result:  # a reply with no outputs only marks the end
                         yield result
+        except WorkbenchError as error:
+            raise error.about(f"model {self.name!r}") from error.__cause__
+
+    def inspect(self, /, *inputs: object, timeout: float | None = None, **keywords: object) -> Result:
+        """Send one request through an ensemble's steps, and return every tensor, by its name in the ensemble.
+
+        Each step is called in turn, so nothing changes on the server. If one fails, the error's `partial` has the
+        tensors up to it.
+
+        Args:
+            *inputs: The inputs in order, or one dict of them.
+            timeout: Seconds for all steps together. Default: the client's.
+            **keywords: Inputs by name, and the options `request_id`, `parameters` and `priority` of `infer`.
+        """
+        try:
+            self.refresh()
+            named, options = self._split(inputs, _given(keywords, timeout=timeout), ensembles.INSPECT_OPTIONS)
+            service = self._manager.service if self._manager else None
+            return ensembles.inspect(self._caller, service, inputs, named, options)
         except WorkbenchError as error:
             raise error.about(f"model {self.name!r}") from error.__cause__
 

@@ -9,70 +9,82 @@ import weakref
 from collections.abc import Generator, Mapping
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
-
-import numpy as np
 
 from ..config.generate import DEFAULT_BATCH
+from ..config.model_config import Config
 from ..errors import DeadlineError, WorkbenchError
 from ..tensors.description import Description
+from ..tensors.reshapes import reshapes
 from ..wire.seam import Arrays, Call, Dispatcher, Endpoint, Reply, refuse_top_k
-from . import config_json
 from .config_json import Fields
-from .dispatchers import InlineDispatcher, LocalRequest, ThreadDispatcher
+from .dispatchers import InlineDispatcher, LocalRequest, Runner, ThreadDispatcher
 from .engine import PythonEngine, open_engine
-from .frameworks import failure
+from .frameworks import cores, failure
 from .pool import Pool, Ticket
-from .resolving import NO_LIMIT, version_of
+from .resolving import NO_LIMIT, resolve, version_of
 
 
-class _Reshape(NamedTuple):
-    """A config's `reshape` of one tensor, whose open axes pair up in order."""
+class InProcessEndpoint(Endpoint[LocalRequest], Runner):
+    """What a model and an ensemble have in common when they run here."""
 
-    name: str
-    source: list[int]
-    target: list[int]
-
-    def apply(self, array: np.ndarray, batching: bool) -> np.ndarray:
-        rows = array.shape[:1] if batching else ()
-        row_shape = array.shape[len(rows) :]
-        open_sizes = iter([size for size, dim in zip(row_shape, self.source, strict=False) if dim == -1])
-        shape = [next(open_sizes) if dim == -1 else dim for dim in self.target]
-        return array.reshape(*rows, *shape)
-
-
-def _reshapes(config: Fields, side: str) -> list[_Reshape]:
-    """Inputs go from their `dims` to what the model sees, and outputs the other way."""
-    found = []
-    for tensor in config.get(side, ()):
-        if "reshape" in tensor:
-            outer = [int(dim) for dim in tensor["dims"]]
-            inner = config_json.model_dims(tensor)
-            source, target = (outer, inner) if side == "input" else (inner, outer)
-            found.append(_Reshape(tensor["name"], source, target))
-    return found
-
-
-class LocalEndpoint(Endpoint[LocalRequest]):
     remote = False
     version = ""
     management = None
 
-    def __init__(self, backend: str, file: Path, config: Fields, workers: int, threads: int, timeout: float) -> None:
-        file = file.absolute()
-        self._arguments = (backend, file, config, workers, threads)
+    def __init__(self, config: Fields, url: str, version: str, in_flight: int, timeout: float) -> None:
+        """`version` is the one that its replies name."""
         self._description = Description(config, ordered=True)
         signature = self._description.signature
         self.name = signature.name
-        self.url = f"local:{file.name}"
+        self.url = url
         self.timeout = timeout
-        self.in_flight = workers
+        self.in_flight = in_flight
         self.batch_rows = DEFAULT_BATCH if signature.max_batch_size == NO_LIMIT else None
-        self._batching = signature.batching
-        self._version = version_of(file, self.name)
-        self._streams = backend == "python" and signature.decoupled
-        self._input_reshapes = _reshapes(config, "input")
-        self._output_reshapes = _reshapes(config, "output")
+        self._version = version
+        self._input_reshapes = reshapes(config, "input")
+        self._output_reshapes = reshapes(config, "output")
+
+    def describe(self) -> Description:
+        return self._description
+
+    def prepare(self, call: Call, arrays: Arrays, datatypes: Mapping[str, str]) -> LocalRequest:
+        refuse_top_k(call, "a local model")
+        for reshape in self._input_reshapes:
+            reshape.apply(arrays)
+        return LocalRequest(call, arrays)
+
+    def dispatcher(self, timeout: float, single: bool = False) -> Dispatcher[LocalRequest]:
+        return InlineDispatcher(self, timeout) if single else ThreadDispatcher(self, timeout)
+
+    def decode(self, reply: Arrays, call: Call) -> Reply:
+        for reshape in self._output_reshapes:
+            reshape.apply(reply)
+        return Reply(reply, call.id, self._version)
+
+
+def open_endpoint(
+    path: Path,
+    version: int | None = None,
+    config: Config | None = None,
+    options: Mapping[str, object] | None = None,
+    workers: int | None = None,
+    threads: int | None = None,
+    timeout: float = 60,
+) -> LocalEndpoint:
+    """The arguments are those of `wb.local`, for any model but an ensemble."""
+    backend, file, config = resolve(path, version, config, dict(options or {}))
+    workers = workers or cores()
+    if threads is None:
+        threads = 1 if backend == "paddle" else max(cores() // workers, 1)
+    return LocalEndpoint(backend, file, config.to_dict(), workers, threads, timeout)
+
+
+class LocalEndpoint(InProcessEndpoint):
+    def __init__(self, backend: str, file: Path, config: Fields, workers: int, threads: int, timeout: float) -> None:
+        file = file.absolute()
+        super().__init__(config, f"local:{file.name}", version_of(file, config.get("name", "")), workers, timeout)
+        self._arguments = (backend, file, config, workers, threads)
+        self._streams = backend == "python" and self._description.signature.decoupled
         self._pool = Pool(partial(open_engine, backend, file, config, threads), workers)
         weakref.finalize(self, self._pool.close)
         try:
@@ -84,19 +96,6 @@ class LocalEndpoint(Endpoint[LocalRequest]):
 
     def __reduce__(self) -> tuple[object, ...]:
         return LocalEndpoint, (*self._arguments, self.timeout)
-
-    def describe(self) -> Description:
-        return self._description
-
-    def prepare(self, call: Call, arrays: Arrays, datatypes: Mapping[str, str]) -> LocalRequest:
-        refuse_top_k(call, "a local model")
-        for reshape in self._input_reshapes:
-            if reshape.name in arrays:
-                arrays[reshape.name] = reshape.apply(arrays[reshape.name], self._batching)
-        return LocalRequest(call, arrays)
-
-    def dispatcher(self, timeout: float, single: bool = False) -> Dispatcher[LocalRequest]:
-        return InlineDispatcher(self, timeout) if single else ThreadDispatcher(self, timeout)
 
     def run(self, request: LocalRequest, timeout: float) -> Arrays:
         ticket = Ticket()
@@ -138,12 +137,6 @@ class LocalEndpoint(Endpoint[LocalRequest]):
                 self._pool.release(ticket)
         finally:
             self._pool.release(ticket)  # an interrupt may have struck the first release
-
-    def decode(self, reply: Arrays, call: Call) -> Reply:
-        for reshape in self._output_reshapes:
-            if reshape.name in reply:
-                reply[reshape.name] = reshape.apply(reply[reshape.name], self._batching)
-        return Reply(reply, call.id, self._version)
 
     def close(self) -> None:
         self._pool.close()

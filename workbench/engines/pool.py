@@ -74,7 +74,7 @@ class Pool:
             with contextlib.suppress(queue.Empty):
                 self._wake.get(timeout=min(left, _RECHECK_SECONDS))
             ticket.waited += time.monotonic() - start
-        raise InputError("the model is closed. Open it again with wb.local.")
+        raise InputError("the model is closed. Open it again with wb.local or, if it was reloaded, repeat the call.")
 
     def _enter(self, ticket: Ticket) -> bool:
         """Whether the ticket got a slot."""

@@ -47,9 +47,8 @@ def resolve(
         if not fields.backend(config.proto):
             config = config.replace(backend=backend)
         if config.proto.HasField("sequence_batching") or backend not in ("python", *frameworks.BACKENDS):
-            raise ConfigError(
-                "ensembles, sequences and other backends need Triton. Serve the repository with wb.serve."
-            )
+            lacking = "sequences" if config.proto.HasField("sequence_batching") else f"the {backend} backend"
+            raise ConfigError(f"only Triton has {lacking}. Serve the repository with wb.serve.")
         if backend == "python":
             file = _python_file(place, config)
             if default_batching:

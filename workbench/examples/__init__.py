@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import os
 import warnings
@@ -27,8 +26,9 @@ from ..errors import (
     names_misspelt_options,
     unknown,
 )
+from ..server import runtime
 from ..server.process import Server, serve
-from . import building
+from . import building, magic
 from .building import build, repository
 from .environment import credentials
 from .hub import MINILM, minilm
@@ -103,12 +103,12 @@ class _LeNetOnly(Client):
     """A client of examples that lacked MiniLM when it connected. Asking for a text model tries to get it again."""
 
     def model(self, name: str | None = None, version: int | str | None = None) -> Model:
-        if name in building.TEXT_MODELS and self.server and not self.ready(name):
+        if name in building.TEXT_MODELS and not self.ready(name):
             try:
-                building.add_text_models(self.server.repository)
+                building.add_text_models(self.server.repository if self.server else building.with_lenet())
             except (SetupError, FileError) as error:
                 raise error.about(f"the example {name!r} is missing") from None
-            _load_text_models(self.server)
+            self.load("embed")  # and with it, its steps
         return super().model(name, version)
 
 
@@ -120,6 +120,9 @@ def _load_text_models(server: LocalServer) -> None:
 
 def connect(protocol: str = "http", **options: Any) -> Client:
     """A client of the server at `WORKBENCH_URL` or, if that is not set, of a local server on the examples.
+
+    Where Triton cannot run, as on macOS and Windows, the examples run in this process. In a notebook, a cell that
+    begins with `%%needs_triton` is then left out, and says so.
 
     `WORKBENCH_TOKEN` and `WORKBENCH_CA_FILE` go with the URL. Without access to Hugging Face the local server has
     `lenet`, and asking for `bert` or `embed` says what is missing.
@@ -134,30 +137,49 @@ def connect(protocol: str = "http", **options: Any) -> Client:
     parameters = inspect.signature(connecting.connect).parameters.values()
     check_options(options, ["protocol", *(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)])
     url = os.environ.get("WORKBENCH_URL")
-    if url:
-        return _connect_remote(url, options)
-    server, complete = _local_server()
-    connected = connecting.connect(server.http_url if protocol == "http" else server.grpc_url, **options)
-    if not complete:
-        connected.__class__ = _LeNetOnly
+    connected = _connect_remote(url, options) if url else _connect_here(protocol, options)
+    magic.register(has_triton=not connected.url.startswith("local:"))
     return connected
 
 
-def _local_server() -> tuple[Server, bool]:
-    """This process's server on the examples, and whether it has the text models."""
+def _connect_here(protocol: str, options: dict[str, Any]) -> Client:
+    server = _local_server()
+    if server is None:
+        from ..config.repository import Repository
+
+        connected = connecting.connect(Repository(_examples()[0]), timeout=options.get("timeout", 60))
+    else:
+        connected = connecting.connect(server.http_url if protocol == "http" else server.grpc_url, **options)
+    if not connected.ready("embed"):
+        connected.__class__ = type("Client", (_LeNetOnly, type(connected)), {})
+    return connected
+
+
+def _examples() -> tuple[Path, bool]:
+    """The example repository, and whether it has the text models."""
+    folder = building.with_lenet()
+    try:
+        building.add_text_models(folder)
+    except (SetupError, FileError):  # the client says why, if it is asked for a text model
+        return folder, False
+    return folder, True
+
+
+def _local_server() -> Server | None:
+    """This process's server on the examples, or None where Triton cannot run."""
     global _server
     if _server is not None and _server.running and "embed" in _server.models:
-        return _server, True
-    folder = building.with_lenet()
-    complete = False
-    with contextlib.suppress(SetupError, FileError):  # the client says why, if it is asked for a text model
-        building.add_text_models(folder)
-        complete = True
+        return _server
+    try:
+        runtime.check_platform()
+    except SetupError:
+        return None
+    folder, complete = _examples()
     if _server is None or not _server.running or _server.repository != folder.resolve():
         _server = serve(folder, models=None if complete else ["lenet"])
     elif complete:
         _load_text_models(_server)
-    return _server, complete
+    return _server
 
 
 def _connect_remote(url: str, options: dict[str, Any]) -> Client:

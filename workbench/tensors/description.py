@@ -40,12 +40,20 @@ def backend_of(backend: str, platform: str, filename: str) -> str:
 
 
 class Step(NamedTuple):
-    """One step of an ensemble, with the ensemble's tensors that it takes and gives."""
+    """One step of an ensemble. The maps go from the model's tensors to the ensemble's."""
 
     model: str
     version: str  # "" for the latest
-    takes: list[str]
-    gives: list[str]
+    input_map: Mapping[str, str]
+    output_map: Mapping[str, str]
+
+    @property
+    def takes(self) -> list[str]:
+        return sorted(self.input_map.values())
+
+    @property
+    def gives(self) -> list[str]:
+        return sorted(self.output_map.values())
 
 
 class InstanceGroup(NamedTuple):
@@ -112,5 +120,5 @@ class Description:
 
 def _step(entry: Mapping[str, Any]) -> Step:
     version = int(entry.get("model_version", 0))
-    takes, gives = (sorted(entry.get(side, {}).values()) for side in ("input_map", "output_map"))
-    return Step(entry.get("model_name", ""), "" if version == -1 else str(version), takes, gives)
+    maps = entry.get("input_map", {}), entry.get("output_map", {})
+    return Step(entry.get("model_name", ""), "" if version == -1 else str(version), *maps)

@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ...client.model import Model
 from ...config.model_config import Config
+from ...engines.endpoint import open_endpoint
 from ...engines.frameworks import Arrays
-from ...engines.local import local
 from ...errors import ConfigError
 from ...tensors import objects
 from ..parts import Part
@@ -92,7 +93,9 @@ class Chain(contextlib.ExitStack):
         self._models = []
         for part in parts:
             file = part.folder / ("model.onnx" if part.role == "network" else "model.py")
-            self._models.append(self.enter_context(local(file, config=part.config.replace(name=part.role))))
+            self._models.append(
+                self.enter_context(Model(open_endpoint(file, config=part.config.replace(name=part.role), workers=1)))
+            )
 
     def run(self, rows: Sequence[Row]) -> Arrays:
         tensors = {name: objects([row[name] for row in rows])[:, None] for name in rows[0]}

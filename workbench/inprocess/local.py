@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
+from pathlib import Path
+
 from .._helpers.files import StrPath, local_path
+from ..client.management.manager import Manager
 from ..client.model import Model
 from ..config.model_config import Config
+from ..engines.endpoint import open_endpoint
 from ..errors import WorkbenchError, positive
-from . import frameworks
-from .endpoint import LocalEndpoint
-from .resolving import resolve
 
 
 def local(
@@ -24,8 +26,9 @@ def local(
     """Run a model on this machine with no server: an ONNX, TorchScript, Paddle or Python file, or a model folder.
 
     Args:
-        path: The model's file, or its folder in a repository.
-        workers: How many calls run at once, each on its own copy of the model. Default: one for each core.
+        path: The model's file, or its folder in a repository. An ensemble's steps come from the folders beside it.
+        workers: How many calls run at once, each on its own copy of the model. Default: one for each core
+            or, for an ensemble's steps, their instances.
         threads: How many threads each worker has. Default: its share of the cores, or one for Paddle.
         version: Which version of a model folder to run. Default: the one that Triton would answer with.
         config: The model's `Config`. Default: the folder's, or else one made from the file.
@@ -38,10 +41,24 @@ def local(
     try:
         positive(whole=True, workers=workers, threads=threads)
         positive(timeout=timeout or 0)
-        backend, file, config = resolve(local_path(path).absolute(), version, config, options)
-        workers = workers or frameworks.cores()
-        if threads is None:
-            threads = 1 if backend == "paddle" else max(frameworks.cores() // workers, 1)
-        return Model(LocalEndpoint(backend, file, config.to_dict(), workers, threads, timeout))
+        place = local_path(path).absolute()
+        stored = Config.read(place) if config is None and (place / "config.pbtxt").is_file() else config
+        if stored is None or not stored.ensemble_scheduling.step:
+            return Model(open_endpoint(place, version, stored, options, workers, threads, timeout))
+        return _ensemble(
+            place, version, stored.replace(**options) if options or config else None, workers, threads, timeout
+        )
     except WorkbenchError as error:
         raise error.about(str(path)) from error.__cause__
+
+
+def _ensemble(
+    folder: Path, version: int | None, config: Config | None, workers: int | None, threads: int | None, timeout: float
+) -> Model:
+    from .service import InProcess, Served, Settings  # with it comes lint, which a model file does without
+
+    folder = Path(os.path.normpath(folder))
+    configs = {} if config is None else {folder.name: config}
+    service = InProcess(Settings(folder.parent, timeout, workers, threads, configs=configs))
+    service.load(folder.name)
+    return Model(Served(service, folder.name, str(version or ""), owns_service=True), Manager(service))
