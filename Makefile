@@ -15,7 +15,12 @@ CONDA_PROGRAM := $(or $(call program,$(call given,CONDA,$(CONDAS))),$(if $(call 
 else
 CONDA_PROGRAM :=
 endif
-PYTHON_PROGRAM := $(or $(call program,$(call given,PYTHON,$(PYTHONS)),$(RECENT)),$(if $(call on_command_line,PYTHON),$(PYTHON)),$(call program,$(PYTHONS),$(RECENT)),python3)
+PYTHON_PROGRAM := $(or $(call program,$(call given,PYTHON,$(PYTHONS)),$(RECENT)),$(if $(call on_command_line,PYTHON),$(PYTHON)),$(call program,$(PYTHONS),$(RECENT)))
+# With no conda and no recent Python, uv fetches one. Any older Python will do to fetch uv itself.
+UV_PROGRAM := $(call program,uv)
+FETCH_UV := tools=$$(mktemp -d) && trap 'rm -rf "$$tools"' EXIT && python3 -m venv "$$tools" && "$$tools/bin/pip" install --quiet uv
+WITH_UV := ($(if $(UV_PROGRAM),"$(UV_PROGRAM)",$(FETCH_UV) && "$$tools/bin/uv") venv --seed --python 3.12 .venv)
+WITHOUT_CONDA := $(if $(PYTHON_PROGRAM),"$(PYTHON_PROGRAM)" -m venv .venv,$(WITH_UV))
 OPTIONS := $(if $(call on_command_line,ARGS),$(ARGS))
 # These would send packages, or Python itself, somewhere other than ./.venv.
 unexport PYTHONHOME PIP_PREFIX PIP_TARGET PIP_USER
@@ -36,7 +41,7 @@ lab: env
 env: .venv/.base
 
 .venv/.base: environment.yml pyproject.toml requirements.lock
-	test -x .venv/bin/python || $(if $(CONDA_PROGRAM),"$(CONDA_PROGRAM)" env create --yes --quiet --prefix "$(VENV)" --file environment.yml,"$(PYTHON_PROGRAM)" -m venv .venv)
+	test -x .venv/bin/python || $(if $(CONDA_PROGRAM),"$(CONDA_PROGRAM)" env create --yes --quiet --prefix "$(VENV)" --file environment.yml,$(WITHOUT_CONDA))
 	$(PIP) --editable .
 	touch $@
 

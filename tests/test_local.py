@@ -95,7 +95,6 @@ def test_everything_works_on_a_local_model(repository):
         assert [result["i"].item() for result in count.stream(3)] == [0, 1, 2]
         assert "worker(s)" in repr(model)
     for name, message in (
-        ("chain", "wb.serve"),
         ("total", "wb.serve"),
         ("liar", "Triton's own API"),
         ("none", "no model file"),

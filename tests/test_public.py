@@ -23,6 +23,7 @@ HIDDEN_OPTIONS = {
     "Model.infer": REQUEST_OPTIONS,
     "Model.map": REQUEST_OPTIONS,
     "Model.stream": REQUEST_OPTIONS,
+    "Model.inspect": ("request_id", "parameters", "priority"),
     "ModelSequence.infer": REQUEST_OPTIONS,
     "ModelSequence.stream": REQUEST_OPTIONS,
     "read_inputs": IMAGE_OPTIONS,
