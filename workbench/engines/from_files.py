@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ..config.generate import tensor_fields
 from ..errors import ConfigError, WorkbenchError
-from . import batching, config_json
+from . import batching, config_json, model_rules
 from .config_json import Fields
 from .frameworks import BACKENDS, DynamicAxes, Graph, identify, runtime
 
@@ -14,8 +14,8 @@ from .frameworks import BACKENDS, DynamicAxes, Graph, identify, runtime
 def _fields(backend: str, file: Path, graph: Graph, max_batch_size: int | None) -> tuple[Fields, str]:
     if graph.unranked:
         raise ConfigError(
-            f"the file states no shape for {sorted(graph.unranked)}. "
-            "Export it again with shapes, or give them with Config.from_specs."
+            f"the file states no shape for {sorted(graph.unranked)}, so Triton would take each for a scalar. "
+            "Export it again with shapes."
         )
     size, notice = batching.decide(backend, file, graph, max_batch_size)
     fields = {
@@ -53,12 +53,15 @@ def from_file(
 def complete(config: Fields, backend: str, file: Path, unbatched: bool = False) -> tuple[Fields, str]:
     """`max_batch_size`, `input` and `output` for a config that lacks its inputs or outputs, and a notice, or "".
 
-    As in NVIDIA's backends, what the config states is kept, and tensors without a batch size mean no batching.
+    As in NVIDIA's backends, what the config states is kept, and its dims lack the batch axis if the file has one.
     `unbatched` says that a batch size of 0 was asked for, which a config cannot tell from none.
     """
+    graph = runtime(backend).graph(file)
     size = config_json.max_batch_size(config)
+    if not unbatched and model_rules.completion_turns_batching_on(config, graph):
+        size = model_rules.COMPLETED_BATCH
     undecided = not (size or unbatched or config.get("input") or config.get("output"))
-    found, notice = _fields(backend, file, runtime(backend).graph(file), None if undecided else size)
+    found, notice = _fields(backend, file, graph, None if undecided else size)
     fed_by_triton = config_json.supplied_inputs(config) + [state["output_name"] for state in config_json.states(config)]
     fields = dict(found)
     for side in ("input", "output"):

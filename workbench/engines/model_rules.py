@@ -7,13 +7,18 @@ from pathlib import Path
 
 from ..config.faults import Fault, warning
 from ..config.generate import config_type
+from ..config.model_config import Config
 from ..errors import ConfigError, SetupError, WorkbenchError, nearest
 from ..tensors.shapes import matches
 from ..tensors.specs import TensorSpec
-from . import config_json, frameworks
+from . import backend_rules, config_json, frameworks
 from .config_json import Fields
 from .frameworks import Graph, torchscript
 from .frameworks.torch import positions
+from .reshape_rules import reshapes
+
+COMPLETED_BATCH = 4  # the max_batch_size that NVIDIA's backends fill in
+_NO_BATCH_AXIS = "Set max_batch_size: 0, or export the model with a dynamic batch axis."
 
 
 def faults(config: Fields, backend: str, file: Path) -> Iterator[Fault]:
@@ -30,27 +35,75 @@ def faults(config: Fields, backend: str, file: Path) -> Iterator[Fault]:
         yield Fault(1, "The model file cannot be served:", str(error))
 
 
+def completion_turns_batching_on(config: Fields, graph: Graph) -> bool:
+    """Whether a config states only its inputs or only its outputs, and Triton will read their dims as one row's."""
+    states_one_side = bool(config.get("input")) != bool(config.get("output"))
+    return states_one_side and graph.can_batch and not config_json.max_batch_size(config)
+
+
 def _graph(config: Fields, graph: Graph, exact: bool) -> Iterator[Fault]:
     batching = config_json.max_batch_size(config) > 0
+    if completion_turns_batching_on(config, graph):
+        for fault in _tensors(config, graph, True, exact):
+            yield fault._replace(problem=f"{fault.problem} Triton turns batching on as it completes this config.")
+    elif batching and not graph.can_batch and not (config.get("input") and config.get("output")):
+        problem = "Triton cannot complete a config with batching: not every tensor has an open first axis."
+        yield Fault("max_batch_size", problem, _NO_BATCH_AXIS)
+    else:
+        yield from _tensors(config, graph, batching, exact)
+    yield from _inputs(config, graph)
+    if graph.unknown_operators:
+        problem = f"The model file uses {', '.join(graph.unknown_operators)}, which ONNX does not define."
+        yield warning(1, problem, "See whether it loads with wb.local, or export it again.")
+
+
+def _tensors(config: Fields, graph: Graph, batching: bool, exact: bool) -> Iterator[Fault]:
+    """Each tensor of the config against its like in the file."""
     scattered = {name for entry in config.get("batch_output", ()) for name in entry.get("target_name", ())}
-    for side, specs in (("input", graph.inputs), ("output", graph.outputs)):
+    for side, specs in (("input", [*graph.inputs, *graph.defaults]), ("output", graph.outputs)):
         known = {spec.name: spec for spec in specs}
         for index, tensor in enumerate(config.get(side, ())):
             at = f"{side}[{index}]"
             name = tensor.get("name", "")
             who = f"{side.capitalize()} {name!r}"
             if name not in known:
-                if not (name in graph.defaults and tensor.get("optional")):
-                    yield Fault(f"{at}.name", f"{who} is not in the model file.", nearest(name, known))
+                yield Fault(f"{at}.name", f"{who} is not in the model file.", nearest(name, known))
                 continue
             wanted = config_type(known[name].datatype)
             if tensor.get("data_type", "TYPE_INVALID") not in (wanted, "TYPE_INVALID"):
                 problem = f"{who} is {tensor['data_type']}, but the model file has {wanted}."
                 yield Fault(f"{at}.data_type", problem, f"Use data_type: {wanted}.")
-            if tensor.get("dims") and name not in graph.unranked | scattered:
+            if name in graph.unranked:
+                yield from _unranked(f"{at}.dims", who, tensor, graph)
+            elif tensor.get("dims") and name not in scattered:
                 yield from _shape(f"{at}.dims", who, tensor, known[name], batching, exact and side == "output")
-    if config.get("input") and config.get("output"):  # else the backend completes the config
-        given = config_json.names(config, "input") + config_json.supplied_inputs(config)
+
+
+def _unranked(at: str, who: str, tensor: Fields, graph: Graph) -> Iterator[Fault]:
+    if set(config_json.model_dims(tensor)) - {1}:
+        problem = f"{who} has no shape in the model file, so Triton takes it for a scalar."
+        # From the inputs' shapes, ONNX Runtime may still work out an output's: it knows more operators than ONNX does.
+        certain = any(spec.name in graph.unranked for spec in graph.inputs)
+        yield Fault(at, problem, "Export the model again with shapes.", "error" if certain else "warning")
+
+
+def _inputs(config: Fields, graph: Graph) -> Iterator[Fault]:
+    """Triton counts the inputs that are not optional, and wants as many as the file has without a value."""
+    listed = config_json.names(config, "input")
+    defaults = [spec.name for spec in graph.defaults]
+    for index, tensor in enumerate(config.get("input", ())):
+        name = listed[index]
+        at = f"input[{index}]"
+        if name in listed[:index]:
+            yield Fault(f"{at}.name", f"Input {name!r} is listed twice.", "Keep one.")
+        elif tensor.get("optional") and name not in defaults:
+            problem = f"Input {name!r} is optional, but the model file has no default value for it."
+            yield Fault(f"{at}.optional", problem, "Remove optional.")
+        elif name in defaults and not tensor.get("optional"):
+            problem = f"Input {name!r} has a default value in the model file, but is not optional."
+            yield Fault(f"{at}.name", problem, "Add optional: true, or leave it out.")
+    if listed:  # else the backend completes them
+        given = listed + config_json.supplied_inputs(config)
         for spec in graph.inputs:
             if spec.name not in given:
                 yield Fault("input", f"The model file's input {spec.name!r} is not in the config.", f"Add it: {spec}.")
@@ -72,8 +125,7 @@ def _shape(at: str, who: str, tensor: Fields, spec: TensorSpec, batching: bool, 
         if real != [-1]:
             yield Fault(at, f"{who} is ragged, so it arrives flat, but {has}.", "Export it with the shape [-1].")
     elif batching and real[:1] != [-1]:
-        fix = "Set max_batch_size: 0, or export the model with a dynamic batch axis."
-        yield Fault("max_batch_size", f"{who} has no open first axis to batch along: {has}.", fix)
+        yield Fault("max_batch_size", f"{who} has no open first axis to batch along: {has}.", _NO_BATCH_AXIS)
     elif not real:
         if set(dims) != {1}:
             yield Fault(at, f"{who} has dims {dims}, but is a scalar in the model file.", "Use dims: [1].")
@@ -135,7 +187,14 @@ def _torch_outputs(config: Fields, forward: torchscript.Forward) -> Iterator[Fau
 def require_runnable(config: Fields, backend: str, file: Path) -> list[str]:
     """Refuse what Triton would refuse, and what it offers but this machine's engines lack. Returns any cautions."""
     refuse_unsupported(config)
-    errors = [f"{fault.problem} {fault.fix}" for fault in faults(config, backend, file) if fault.severity == "error"]
+    proto = Config.from_dict(config).proto
+    found = [
+        *reshapes(proto),
+        *backend_rules.onnxruntime(proto),
+        *backend_rules.pytorch(proto),
+        *faults(config, backend, file),
+    ]
+    errors = [f"{fault.problem} {fault.fix}" for fault in found if fault.severity == "error"]
     if errors:
         raise ConfigError(" ".join(errors))
     forward = torchscript.read(file) if backend == "pytorch" else None

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
 
 from tritonclient.grpc.model_config_pb2 import ModelConfig, ModelInstanceGroup
 
 from ..config.faults import Fault, Faults, warning
 from ..config.fields import backend, tensors, type_name
+from ..engines.backend_rules import onnxruntime, python, pytorch
+from ..engines.reshape_rules import reshapes
 from ..errors import nearest
 from ..tensors.description import PLATFORMS
 from ..tensors.shapes import matches
-from .backend_rules import onnxruntime, python, pytorch
 from .ensemble_rules import ensemble
 from .scheduler_rules import batch_tensors, batching, sequence, sequence_controls
 
@@ -74,45 +74,12 @@ def tensor_fields(proto: ModelConfig, completes: bool | None = None) -> Faults:
                 yield Fault(f"{at}.{flag}", f"{who} sets {flag}, which only TensorRT supports.", "Remove it.")
         if tensor.is_non_linear_format_io and len(tensor.dims) != 3:
             yield Fault(f"{at}.dims", f"{who} has a non-linear format but {len(tensor.dims)} dims.", "Give 3 dims.")
-        refusal = (
-            _reshape(proto, tensor.dims, tensor.reshape.shape) if tensor.HasField("reshape") and tensor.dims else None
-        )
-        if refusal:
-            reason, fix = refusal
-            yield Fault(
-                f"{at}.reshape", f"{who} cannot reshape {tensor.dims} to {tensor.reshape.shape}: {reason}.", fix
-            )
+    yield from reshapes(proto)
     for side in ("input", "output"):
         for name, count in Counter(tensor.name for tensor in getattr(proto, side)).items():
             if count > 1 and name:
                 last = max(index for index, tensor in enumerate(getattr(proto, side)) if tensor.name == name)
                 yield warning(f"{side}[{last}]", f"The {side} {name!r} is declared {count} times.", "Keep one.")
-
-
-def _reshape(proto: ModelConfig, dims: Sequence[int], shape: Sequence[int]) -> tuple[str, str] | None:
-    """Why Triton refuses a reshape, and the fix; or None."""
-    if not shape and proto.max_batch_size == 0:
-        return "an empty reshape makes a scalar, which needs batching", "Remove reshape, or set max_batch_size."
-    if any(size < 1 and size != -1 for size in shape):
-        return "a reshape dimension must be 1 or more, or -1", "Mend it."
-    if any(size < 1 and size != -1 for size in dims):
-        return None
-    if -1 in dims and -1 in shape and list(dims).count(-1) != list(shape).count(-1):
-        return "they have different numbers of variable-size dimensions", "Use -1 equally often in both."
-    if _fixed_sizes(dims) != _fixed_sizes(shape):
-        return "they have different sizes", "Both must hold the same number of elements, on each side of every -1."
-    return None
-
-
-def _fixed_sizes(dims: Sequence[int]) -> list[int]:
-    """The number of elements before, between and after the open axes: [2, 3, -1, 4] gives [6, 4]."""
-    sizes = [1]
-    for dim in dims:
-        if dim == -1:
-            sizes.append(1)
-        else:
-            sizes[-1] *= dim
-    return sizes
 
 
 def instances(proto: ModelConfig) -> Faults:

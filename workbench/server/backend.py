@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..config import generate
-from ..engines import config_json, frameworks, from_files, kit, model_rules
+from ..engines import backend_rules, config_json, frameworks, from_files, kit, model_rules
 from ..engines.config_json import Fields
 from ..errors import ConfigError, ModelError
 from ..tensors.description import Description
@@ -62,7 +62,9 @@ class RuntimeModel(kit.Model):
             _tell(self.config["name"], f"it runs on the CPU: the installed {self.backend} has no GPU support.")
             self.gpu = None
         instances = Description(self.config).instances
-        threads = int(self.parameters.get("intra_op_thread_count", 0)) or max(frameworks.cores() // instances, 1)
+        threads = backend_rules.whole_number(self.parameters.get("intra_op_thread_count", "")) or 0
+        if threads < 1:
+            threads = max(frameworks.cores() // instances, 1)
         self.binary = self.input_names
         self._predict = runtime.load(file, self.input_names, list(self.outputs), threads, self.gpu)
         self._states = SequenceStates(self.config) if config_json.states(self.config) else None

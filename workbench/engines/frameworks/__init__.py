@@ -49,10 +49,16 @@ class Graph:
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     unranked: frozenset[str] = frozenset()
-    defaults: frozenset[str] = frozenset()  # inputs that have a value in the file, and so are not in `inputs`
+    defaults: Sequence[TensorSpec] = ()  # inputs that have a value in the file, and so are not in `inputs`
+    unknown_operators: Sequence[str] = ()
     counts_other: str = ""  # how the file itself shows that axis 0 does not count the same rows in every tensor
     words: Sequence[str] = ()  # texts that the model knows, such as the names of categories
     example: Arrays = field(default_factory=dict)  # the user's batch of input
+
+    @property
+    def can_batch(self) -> bool:
+        """Whether every tensor has an open first axis."""
+        return all(spec.shape[:1] == (-1,) for spec in self.inputs + self.outputs)
 
 
 class Runtime(Protocol):

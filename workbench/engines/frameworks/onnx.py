@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 import os
 import re
@@ -19,10 +20,12 @@ from . import Arrays, DynamicAxes, Graph, Predictor
 
 if TYPE_CHECKING:
     from google.protobuf.message import Message
-    from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto
+    from onnx import ModelProto, NodeProto, TensorProto, TypeProto, ValueInfoProto
 
 # Exporters make up such names for axes that they know nothing about.
 _UNNAMED_AXIS = re.compile(r"|unk__\d+|.*_dim_\d+|.*_dynamic_axes_\d+|\?|None|-1|(p2o\.)?DynamicDimension\.\d+")
+# ONNX Runtime's optimizers write these without a domain, as if they were ONNX's own.
+_RUNTIME_OPERATORS = {"SimplifiedLayerNormalization", "MemcpyFromHost", "MemcpyToHost"}
 _VOCABULARIES = ("cats_strings", "keys_strings", "pool_strings")
 
 
@@ -81,9 +84,6 @@ def graph(path: Path, example: object = None, dynamic_axes: DynamicAxes | None =
     import onnx
 
     model = _read(path)
-    # ONNX Runtime works out the shapes that a file leaves open, and Triton holds the config to those.
-    if any(map(_has_open_shape, model.graph.output)):
-        model = onnx.shape_inference.infer_shapes(model)
     weights = {tensor.name for tensor in model.graph.initializer}
     first_axes: set[str] = set()
     unranked: set[str] = set()
@@ -95,16 +95,20 @@ def graph(path: Path, example: object = None, dynamic_axes: DynamicAxes | None =
                 "Export the model again without it (skl2onnx: zipmap=False)."
             )
         tensor = value.type.tensor_type
-        if not tensor.HasField("shape"):
+        if not tensor.HasField("shape") and value.name not in weights:
             unranked.add(value.name)
-        first_axes.update(dim.dim_param for dim in tensor.shape.dim[:1] if not _UNNAMED_AXIS.fullmatch(dim.dim_param))
+        if value.name not in weights:
+            first_axes.update(dim.dim_param for dim in tensor.shape.dim[:1])
         shape = tuple(dim.dim_value if dim.dim_value > 0 else -1 for dim in tensor.shape.dim)
         return TensorSpec(value.name, datatype_of(onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)), shape)
 
     inputs = [spec(value) for value in model.graph.input if value.name not in weights]
-    outputs = [spec(value) for value in model.graph.output]
-    defaults = weights & {value.name for value in model.graph.input}
-    found = Graph(inputs, outputs, frozenset(unranked), frozenset(defaults))
+    outputs = [spec(value) for value in _outputs(path, model)]
+    defaults = [spec(value) for value in model.graph.input if value.name in weights]
+    found = Graph(inputs, outputs, frozenset(unranked), defaults)
+    standard = {node.op_type for node in model.graph.node if node.domain in ("", "ai.onnx")} - _RUNTIME_OPERATORS
+    found.unknown_operators = sorted(name for name in standard if not onnx.defs.has(name))
+    first_axes = {name for name in first_axes if not _UNNAMED_AXIS.fullmatch(name)}
     if len(first_axes) > 1:
         found.counts_other = f"the first axes of its tensors have different names, {sorted(first_axes)}"
     if any(tensor.datatype == "BYTES" for tensor in inputs):
@@ -112,10 +116,52 @@ def graph(path: Path, example: object = None, dynamic_axes: DynamicAxes | None =
     return found
 
 
-def _has_open_shape(value: ValueInfoProto) -> bool:
-    """Whether the file leaves out a tensor's rank, or the size of any axis after the first."""
-    tensor = value.type.tensor_type
-    return not tensor.HasField("shape") or any(not dim.dim_value for dim in tensor.shape.dim[1:])
+def _outputs(path: Path, model: ModelProto) -> list[ValueInfoProto]:
+    """The outputs as ONNX Runtime sees them, which is what Triton holds a config to.
+
+    It works out their shapes from the graph, and joins those with what the file declares.
+    """
+    import onnx
+
+    undeclared = copy.deepcopy(model)
+    del undeclared.graph.output[:]
+    try:
+        inferred = onnx.shape_inference.infer_shapes(undeclared).graph.value_info
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):  # ONNX Runtime knows more operators
+        return list(model.graph.output)
+    found = {value.name: value.type.tensor_type for value in inferred}
+    outputs = [copy.deepcopy(value) for value in model.graph.output]
+    for value in outputs:
+        if value.name not in found or not value.type.HasField("tensor_type"):
+            continue
+        declared = value.type.tensor_type
+        actual = found[value.name]
+        if actual.elem_type not in (declared.elem_type, onnx.TensorProto.UNDEFINED):
+            name = onnx.TensorProto.DataType.Name
+            raise FormatError(
+                f"{path} declares {value.name!r} as {name(declared.elem_type)}, but its graph gives "
+                f"{name(actual.elem_type)}, which ONNX Runtime refuses. Export the model again."
+            )
+        if actual.HasField("shape"):
+            _join_shapes(declared, actual)
+    return outputs
+
+
+def _join_shapes(declared: TypeProto.Tensor, actual: TypeProto.Tensor) -> None:
+    """Fill in the sizes that `declared` leaves open. If the two contradict each other, only what they share is left."""
+    if not declared.HasField("shape"):
+        declared.shape.CopyFrom(actual.shape)
+    elif len(declared.shape.dim) != len(actual.shape.dim):
+        declared.ClearField("shape")
+    else:
+        pairs = zip(declared.shape.dim, actual.shape.dim, strict=True)
+        differing = [(dim, other.dim_value) for dim, other in pairs if dim.dim_value != other.dim_value]
+        contradict = any(dim.dim_value > 0 and size > 0 for dim, size in differing)
+        for dim, size in differing:
+            if contradict:
+                dim.ClearField("dim_value")
+            elif size > 0:
+                dim.dim_value = size
 
 
 def _words(model: ModelProto) -> list[str]:

@@ -34,8 +34,8 @@ def positions(names: Sequence[str], arguments: Sequence[str] = ()) -> list[int]:
     """Where each tensor goes: by argument name if all match, else by `name__index` if all have one, else in order."""
     if all(name in arguments for name in names):
         return [arguments.index(name) for name in names]
-    suffixes = [name.partition("__")[2] for name in names]
-    if all(suffix.isdecimal() for suffix in suffixes):
+    suffixes = [name.partition("__")[2] or "0" for name in names]  # Triton reads "name__" as "name__0"
+    if all("__" in name for name in names) and all(suffix.isdecimal() for suffix in suffixes):
         return [int(suffix) for suffix in suffixes]
     return list(range(len(names)))
 

@@ -49,7 +49,7 @@ class Forward:
                     "Save a wrapper module whose forward() takes only those.",
                 )
         for kind in self.returns:
-            if kind not in (*_PASSABLE, "Any"):
+            if kind not in (*_PASSABLE, "Any", "Optional[Tensor]"):
                 yield (
                     "output",
                     f"forward() returns a {kind}, and Triton takes only a Tensor, a List[str] or a flat tuple of them.",

@@ -1,4 +1,4 @@
-"""Lint rules that one backend adds to Triton's own, on the configuration alone."""
+"""Lint rules that one backend adds to Triton's own, on the configuration alone. The engines apply them too."""
 
 from __future__ import annotations
 
@@ -13,6 +13,17 @@ from ..errors import nearest
 
 _ACCELERATORS = {"gpu_execution_accelerator": ("tensorrt", "cuda"), "cpu_execution_accelerator": ("openvino",)}
 _INDEXED = re.compile(r".*?__\d+")  # PyTorch's <name>__<index>
+_BOOLEANS = ("true", "on", "1", "false", "off", "0")
+_PYTORCH_SWITCHES = (
+    "DISABLE_CUDNN",
+    "DISABLE_OPTIMIZED_EXECUTION",
+    "ENABLE_CACHE_CLEANING",
+    "ENABLE_JIT_EXECUTOR",
+    "ENABLE_JIT_PROFILING",
+    "ENABLE_TENSOR_FUSER",
+    "ENABLE_WEIGHT_SHARING",
+    "INFERENCE_MODE",
+)
 _PRECISIONS = ("FP32", "FP16", "BF16", "INT8")
 _TENSORRT_PARAMETERS = (
     "int8_calibration_table_name",
@@ -65,10 +76,26 @@ def onnxruntime(proto: ModelConfig) -> Faults:
             elif entry.name == "tensorrt":
                 yield from _tensorrt(at, entry.parameters)
     yield from _parameter(proto, "execution_mode", "0", "1")
-    for name in ("intra_op_thread_count", "inter_op_thread_count"):
-        value = proto.parameters[name].string_value if name in proto.parameters else "0"
-        if not re.match(r"\s*[+-]?\d", value):
-            yield Fault(f"parameters[key={name}]", f"{name} is {value!r}.", "Use a whole number, or 0 for the default.")
+    yield from _numbers(proto, "intra_op_thread_count", "inter_op_thread_count")
+    yield from _switches(proto, "enable_mem_arena", "enable_mem_pattern")
+
+
+def whole_number(text: str) -> int | None:
+    """A parameter as Triton's backends read it, which is by its leading digits."""
+    found = re.match(r"\s*[+-]?[0-9]+", text)
+    return int(found[0]) if found else None
+
+
+def _numbers(proto: ModelConfig, *names: str) -> Faults:
+    for name, parameter in proto.parameters.items():
+        if name in names and whole_number(parameter.string_value) is None:
+            yield Fault(f"parameters[key={name}]", f"{name} is {parameter.string_value!r}.", "Use a whole number.")
+
+
+def _switches(proto: ModelConfig, *names: str) -> Faults:
+    for name, parameter in proto.parameters.items():
+        if name in names and parameter.string_value.lower() not in _BOOLEANS:
+            yield Fault(f"parameters[key={name}]", f"{name} is {parameter.string_value!r}.", "Use 'true' or 'false'.")
 
 
 def _tensorrt(at: str, parameters: Mapping[str, str]) -> Faults:
@@ -109,6 +136,8 @@ def pytorch(proto: ModelConfig) -> Faults:
             yield Fault(f"{at}.dims", f"{who} is text with more than one axis.", "PyTorch takes text as a flat list.")
         if getattr(tensor, "optional", False):
             yield Fault(f"{at}.optional", f"{who} is optional, which TorchScript does not support.", "Remove optional.")
+    yield from _numbers(proto, "INTRA_OP_THREAD_COUNT", "INTER_OP_THREAD_COUNT")
+    yield from _switches(proto, *_PYTORCH_SWITCHES)
     yield from _pytorch_sequences(proto)
     if len(proto.output) > 1 and not all(_INDEXED.fullmatch(tensor.name) for tensor in proto.output):
         yield warning("output", "The outputs bind by their order here, not by name.", "Name them <name>__<index>.")
