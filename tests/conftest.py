@@ -21,6 +21,20 @@ hypothesis.settings.load_profile("seeded")
 for variable in ("WORKBENCH_URL", "WORKBENCH_TOKEN"):
     os.environ.pop(variable, None)
 
+INSTALLED = bool(os.environ.get("WORKBENCH_TRITON"))  # whether the tests run on a Triton with NVIDIA's own backends
+
+
+def pytest_collection_modifyitems(config, items):
+    if INSTALLED:
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("own_triton")])
+        items[:] = [item for item in items if not item.get_closest_marker("own_triton")]
+
+
+@pytest.fixture
+def own_triton(monkeypatch):
+    """Makes `wb.serve` start the workbench's own Triton, in this process and its children."""
+    monkeypatch.delenv("WORKBENCH_TRITON", raising=False)
+
 
 @pytest.fixture(scope="session")
 def repository(tmp_path_factory):

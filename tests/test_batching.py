@@ -231,6 +231,7 @@ def test_paddle_is_probed_in_a_child_process(paddles):
     assert "changes with the other rows" in done.stderr
 
 
+@pytest.mark.own_triton("NVIDIA's backend completes a config without running the model")
 def test_a_bare_model_that_mixes_rows_is_not_batched(tmp_path):
     graph(tmp_path / "bare/1/model.onnx", *MIXING["cumsum"])
     (tmp_path / "bare/config.pbtxt").write_text("instance_group { count: 1 kind: KIND_CPU }")

@@ -13,6 +13,8 @@ import pytest
 import workbench as wb
 from workbench.server import runtime
 
+pytestmark = pytest.mark.own_triton("the cache holds that Triton")
+
 LENET = "print(wb.examples.connect()['lenet'].infer(wb.examples.digits()[0][:1])['logits'].shape)"
 
 

@@ -12,7 +12,7 @@ import psutil
 import pytest
 import torch
 import zoo
-from conftest import eventually, free_port, program
+from conftest import INSTALLED, eventually, free_port, program
 from hypothesis import given
 from hypothesis import strategies as st
 from onnx import TensorProto as T
@@ -177,10 +177,11 @@ def test_every_generator_serves_the_frameworks_own_answers(repo, tmp_path, paddl
     with pytest.warns(wb.WorkbenchWarning, match="could not be run.*weights.data"):
         assert wb.Config.from_model(external).outputs["y"].shape == (-1, 400)
     assert not wb.lint(repo).errors
-    with wb.serve(repo, arguments=zoo.FAST) as server, wb.connect(server.grpc_url) as client:
+    served = [name for name in cases if not (INSTALLED and "paddle" in name)]  # NVIDIA has no backend for Paddle
+    with wb.serve(repo, models=served, arguments=zoo.FAST) as server, wb.connect(server.grpc_url) as client:
         for name, (*_, inputs, expected) in cases.items():
             with wb.local(repo.path / name, workers=1) as local:
-                for model in (client[name], local):
+                for model in (client[name], local) if name in served else (local,):
                     result = model.infer(*inputs)
                     for output, answer in zip(model.outputs.names, expected, strict=True):
                         exact = result[output].dtype.kind != "f"

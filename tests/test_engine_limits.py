@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import zoo
+from conftest import INSTALLED
 from test_batching import graph
 from torch import Tensor
 
@@ -156,7 +157,9 @@ def test_a_missing_feature_is_named_at_load(served, feature):
     *model, text = LACKING[feature]
     file = graph(root / feature / "1/model.onnx", *model)
     (root / feature / "config.pbtxt").write_text(ONNX + text)
-    attempts = [lambda: client.load(feature), lambda: wb.local(root / feature, 1)]
+    attempts = [lambda: wb.local(root / feature, 1)]
+    if not INSTALLED:  # NVIDIA's backend has them
+        attempts.append(lambda: client.load(feature))
     if feature == "BF16":
         attempts.append(lambda: wb.local(file, 1))
     for attempt in attempts:

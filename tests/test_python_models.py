@@ -66,6 +66,7 @@ def served(tmp_path_factory):
             yield client
 
 
+@pytest.mark.own_triton("a stock server prefers its own packages to a model's modules")
 def test_a_model_imports_its_stored_modules_and_none_from_the_working_folder(served, monkeypatch):
     assert served["imports"].infer(1)["y"].item() == 112
     monkeypatch.chdir(served.server.repository.parent)

@@ -24,6 +24,8 @@ import workbench as wb
 from workbench.server import stub_python
 from workbench.tensors import DTYPES
 
+pytestmark = pytest.mark.own_triton("the relay is part of that Triton")
+
 ONE = {"x": ("INT32", [1])}, {"y": ("INT32", [1])}
 ABOUT = {"x": ("INT32", [1])}, {"json": ("BYTES", [1])}
 VERSIONS = """

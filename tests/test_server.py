@@ -11,7 +11,7 @@ import numpy as np
 import psutil
 import pytest
 import zoo
-from conftest import after, eventually
+from conftest import INSTALLED, after, eventually
 
 import workbench as wb
 from workbench.client.management.manager import Manager
@@ -44,7 +44,7 @@ def test_odd_paths_a_bare_model_and_a_cell_run_twice(tmp_path):
     zoo.adder(folder / "bare/1/model.onnx")
     (folder / ".ipynb_checkpoints").mkdir()
     first = wb.serve(folder)
-    assert first.executable is None
+    assert (first.executable is not None) == INSTALLED
     processes = family(first)
     addresses = {c.laddr.ip.removeprefix("::ffff:") for c in processes[1].net_connections() if c.status == "LISTEN"}
     assert addresses == {"127.0.0.1"}
@@ -66,7 +66,8 @@ def test_load_failures_give_their_causes(repo):
         repo.add(name, zoo.adder(repo.path.parent / "add.onnx"), instances=1)
     file = repo.path / "shape/config.pbtxt"
     file.write_text(file.read_text().replace("[4]", "[5]"))
-    with pytest.raises(wb.ModelError, match=r"(?s)'imports'.*no_such_module.*'shape'.*Use dims: \[4\]") as caught:
+    shapes = r"\[-1,4\].*\[-1,5\]" if INSTALLED else r"Use dims: \[4\]"
+    with pytest.raises(wb.ModelError, match=rf"(?s)'imports'.*no_such_module.*'shape'.*{shapes}") as caught:
         wb.serve(repo, arguments=zoo.FAST)
     assert str(caught.value).count("no_such_module") == 1
     (repo.path / "syntax/config.pbtxt").write_text("max_batch: 8")
@@ -78,7 +79,7 @@ def test_load_failures_give_their_causes(repo):
         (repo.path / "imports/1/model.py").unlink()
         with pytest.raises(wb.ModelError, match=r"there is no .*model\.py"):
             client.load("imports")
-        with pytest.raises(wb.ModelError, match="model file not found"):
+        with pytest.raises(wb.ModelError, match="there is no" if INSTALLED else "model file not found"):
             wb.serve(repo, models=["imports"])
         with pytest.raises(wb.NotFoundError, match=r"client.load\('shape'\)"):
             client["shape"]
@@ -116,7 +117,7 @@ def test_a_model_that_hangs_while_loading_is_stopped(repo):
     ("name", "value", "message"),
     [("platform", "darwin", "WORKBENCH_URL"), ("platform", "win32", "WSL2")],
 )
-def test_where_it_cannot_run_it_says_what_to_do(monkeypatch, tmp_path, name, value, message):
+def test_where_it_cannot_run_it_says_what_to_do(own_triton, monkeypatch, tmp_path, name, value, message):
     with monkeypatch.context() as patch, pytest.raises(wb.SetupError, match=message):
         patch.setattr(sys, name, value)
         wb.serve(tmp_path)
@@ -150,6 +151,7 @@ time.sleep(60)
         assert len(client.tritonclient.get_system_shared_memory_status()) == 1
 
 
+@pytest.mark.own_triton("it installs that Triton")
 def test_two_kernels_install_the_runtime_at_once_after_an_interrupted_try(tmp_path, monkeypatch):
     monkeypatch.setenv("WORKBENCH_CACHE", str(tmp_path / "a cache"))
     stale = runtime.folder().with_name(runtime.folder().name + ".partial-1")
@@ -167,6 +169,7 @@ def test_two_kernels_install_the_runtime_at_once_after_an_interrupted_try(tmp_pa
     assert np.__version__ >= "2"
 
 
+@pytest.mark.own_triton("it installs that Triton")
 def test_offline_the_errors_say_what_to_fetch(tmp_path, monkeypatch):
     for name, value in {
         "WORKBENCH_CACHE": tmp_path,
@@ -181,6 +184,7 @@ def test_offline_the_errors_say_what_to_fetch(tmp_path, monkeypatch):
     assert "onnx/model.onnx, put it at" in done.stderr
 
 
+@pytest.mark.own_triton("it makes a stock server out of that Triton")
 def test_a_python_model_serves_where_workbench_cannot_be_imported(repo, tmp_path, monkeypatch):
     """An installed server, through executable=, whose Python has numpy and nothing else."""
     source = """

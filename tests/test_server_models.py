@@ -88,6 +88,7 @@ def test_an_exception_names_the_step_and_the_authors_file_and_line(own, name):
     assert str(own.server._home) not in str(caught.value)
 
 
+@pytest.mark.own_triton("a stock stub hangs on this, and only ours is patched")
 def test_a_model_can_call_a_decoupled_one_and_be_unloaded(own):
     model = own["calls"]
     for way in [1, 2, 3] * 100:

@@ -84,16 +84,23 @@ def _usage(program: Path) -> str:
     return done.stdout + done.stderr
 
 
+def _without_working_folder(folders: list[str]) -> list[str]:
+    """A model that imported from there would work on no other machine."""
+    return [str(Path(folder).absolute()) for folder in folders if Path(folder).resolve() != Path.cwd()]
+
+
 def lay_out(home: Path, libraries: list[str]) -> dict[str, str]:
     """Offer the packages in `libraries` to the Python models of the server in `home`. Returns its variables."""
+    libraries = _without_working_folder(libraries)
+    inherited = _without_working_folder(os.environ.get("PYTHONPATH", "").split(os.pathsep))
     (home / "stubs").mkdir()
     site = home / "site"
     site.mkdir()
-    shutil.copyfile(Path(__file__).with_name("installed_startup.py"), site / "workbench_startup.py")
-    prepare = f"workbench_startup.prepare({str(home)!a}, {libraries!a}, {sysconfig.get_python_version()!a})"
+    shutil.copyfile(Path(__file__).with_name("startup.py"), site / "workbench_startup.py")
+    prepare = f"workbench_startup.prepare_installed({str(home)!a}, {libraries!a}, {sysconfig.get_python_version()!a})"
     (site / "sitecustomize.py").write_text(f"import workbench_startup\n{prepare}\n")
     return {
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join([str(site), *inherited]),
         "PYTHONUTF8": "1",
         "PYTHONUNBUFFERED": "1",
     }

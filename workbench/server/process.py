@@ -186,7 +186,7 @@ class Server(Shown):
         Args:
             name: The model's name.
         """
-        return runtime.has_crashed(self._home, name)
+        return runtime.has_crashed(self._home, name, self._installed is not None)
 
     @property
     def running(self) -> bool:

@@ -217,13 +217,15 @@ def _write_worker_script(home: Path) -> None:
     (home / "worker.sh").write_bytes(os.fsencode("\n".join(lines)))
 
 
-def has_crashed(home: Path, model: str) -> bool:
+def has_crashed(home: Path, model: str, is_installed: bool) -> bool:
     """Whether a process of a model has died under the server in `home`.
 
     Each process has a record with its stub's command line. The server leaves a dead stub a zombie, and a stub removes
-    its worker's record before it ends that worker.
+    its worker's record before it ends that worker. An installed server may clear a zombie away, so its stubs remove
+    their own records as they end.
     """
-    dead = [record for record in home.glob("stubs/*") if _state(record.name) == b"Z"]
+    states = (b"Z", None) if is_installed else (b"Z",)
+    dead = [record for record in home.glob("stubs/*") if _state(record.name) in states]
     dead += [record for record in home.glob("workers/*") if _state(record.name) in (b"Z", None)]
     for record in dead:
         with contextlib.suppress(FileNotFoundError):

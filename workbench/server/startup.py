@@ -1,16 +1,18 @@
 """Runs first in every Python process of the local Triton, so that a model behaves there as it does in the notebook.
 
-`runtime.lay_out` copies this file into the server's private environment. It is no part of the package there.
+`runtime.lay_out` and `installed.lay_out` copy this file to the server's own folder. It is no part of the package there.
 """
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import locale
 import os
 import site
 import sys
+import sysconfig
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -44,6 +46,30 @@ def prepare(home: str, libraries: list[str], working_folder: str, notebooks_pyth
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != _file_name(working_folder)]
 
 
+def prepare_installed(home: str, libraries: list[str], python: str) -> None:
+    """The same for an installed Triton, whose Python may be any. `libraries` are for the version `python`."""
+    if _STUB_MODULE not in sys.builtin_module_names:
+        return
+    command_line = Path("/proc/self/cmdline").read_bytes()
+    _forget_replaced_stubs(home, command_line)
+    _keep_command_line(home, command_line)
+    atexit.register(Path(home, "stubs", str(os.getpid())).unlink, missing_ok=True)
+    _import_from_real_paths(f"{home}/models")
+    if sysconfig.get_python_version() == python:
+        _add_model_folders(os.fsdecode(command_line).split("\0"))
+        for folder in libraries:  # behind the server's own packages, since its stub may work only with its own numpy
+            site.addsitedir(_file_name(folder))
+
+
+def _forget_replaced_stubs(home: str, command_line: bytes) -> None:
+    """Remove the records of dead processes that ran the model file which this one is about to run."""
+    model_file = command_line.split(b"\0")[1]
+    for record in Path(home, "stubs").iterdir():
+        with contextlib.suppress(OSError):
+            if not Path("/proc", record.name).exists() and model_file in record.read_bytes().split(b"\0"):
+                record.unlink()
+
+
 def _file_name(path: str) -> str:
     """A path as the stub must spell it, since it encodes file names as ASCII."""
     return os.fsdecode(path.encode(errors="surrogateescape"))
@@ -51,7 +77,7 @@ def _file_name(path: str) -> str:
 
 def _add_model_folders(arguments: list[str]) -> None:
     """Put a Python model's own modules ahead of the notebook's packages, which a stock server does not have."""
-    if arguments[9] == "DEFAULT":  # else the process runs one of the local backends
+    if "DEFAULT" in arguments[9:]:  # else the process runs a backend that is written in Python
         file = Path(arguments[1])
         sys.path += [str(file.parent), str(file.parent.parent)]
 
