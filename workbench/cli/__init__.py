@@ -7,7 +7,7 @@ import warnings
 import typer
 
 from ..errors import WorkbenchError
-from . import inference, projects
+from . import handover, inference, projects
 
 app = typer.Typer(
     help="A workbench for NVIDIA Triton Inference Server.",
@@ -25,6 +25,8 @@ for command in (
     inference.bench,
     projects.config,
     projects.lint,
+    handover.package,
+    handover.push,
 ):
     app.command()(command)
 

@@ -11,6 +11,7 @@ from tritonclient.grpc.model_config_pb2 import ModelConfig
 from .._helpers import addons
 from .._helpers.files import StrPath
 from .faults import Fault
+from .handed_over import Package, Push
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -47,6 +48,26 @@ class Lint(Protocol):
         """Where an ensemble's ModelConfig does not fit those of its steps."""
 
 
+class Packing(Protocol):
+    def package(
+        self,
+        repository: Path,
+        folder: Path,
+        gpus: bool | None,
+        release: str,
+        requirements: Sequence[str],
+        overwrite: bool,
+    ) -> Package:
+        """Write the package for operations."""
+
+
+class Pushing(Protocol):
+    def push(
+        self, repository: Path, url: StrPath, overwrite: bool, progress: bool | None, storage: Mapping[str, object]
+    ) -> Push:
+        """Copy a repository to a store."""
+
+
 class Plot(Protocol):
     def pipeline(
         self,
@@ -72,6 +93,16 @@ def importers() -> Importers:
 
 def lint() -> Lint:
     loaded: Lint = addons.load("lint.repository_rules")
+    return loaded
+
+
+def packing() -> Packing:
+    loaded: Packing = addons.load("server.package.packing")
+    return loaded
+
+
+def pushing() -> Pushing:
+    loaded: Pushing = addons.load("server.push.pushing")
     return loaded
 
 

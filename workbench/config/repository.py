@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from .._helpers.display import Shown, Table
 from .._helpers.files import StrPath, local_path, os_errors
 from ..errors import ConfigError, WorkbenchError, WorkbenchWarning, names_misspelt_options, unknown
 from . import addons, layout
+from .handed_over import Package, Push
 from .model_config import Config
+
+TRITON_VERSION = "26.12"
 
 
 class Repository(Shown):
@@ -113,6 +116,51 @@ class Repository(Shown):
             addons.importers().remove(folder, version)
         except WorkbenchError as error:
             raise error.about(f"model {name!r}") from None
+
+    @names_misspelt_options
+    def package(
+        self,
+        folder: StrPath,
+        *,
+        gpus: bool | None = None,
+        triton_version: str = TRITON_VERSION,
+        requirements: Sequence[str] = (),
+        overwrite: bool = False,
+    ) -> Package:
+        """Write what operations need: a copy of the models, a Dockerfile, a compose file and pinned requirements.
+
+        Each Python model is loaded once, in a process of its own, to see what it imports. A package that cannot work
+        is refused with the reasons. Calling this again brings the folder up to date.
+
+        Args:
+            folder: Where to write it, outside the repository.
+            gpus: Whether the container gets the host's GPUs. By default it does if a model needs one.
+            triton_version: The release of NVIDIA's image. Default: "26.12".
+            requirements: Lines for pip, which take the place of the pins of the same packages. One such as
+                "cv2: opencv-python-headless" also says which import it supplies. Default: none.
+            overwrite: Whether to replace files that were edited there, or that no package wrote. Default: False.
+        """
+        made = addons.packing().package(self.path, local_path(folder), gpus, triton_version, requirements, overwrite)
+        for note in made.warnings:
+            warnings.warn(note, WorkbenchWarning, stacklevel=3)
+        return made
+
+    def push(self, url: StrPath, *, overwrite: bool = False, progress: bool | None = None, **storage: object) -> Push:
+        """Copy the models to a store, in such an order that a server that polls it never loads half a version.
+
+        Only what has changed is sent, and nothing is deleted. After an interrupt, push again.
+
+        Args:
+            url: "s3://BUCKET/FOLDER", another URL that fsspec knows, or a folder on this machine.
+            overwrite: Whether to replace files that have other content there, and to go back to an earlier version.
+                Default: False.
+            progress: Whether to show a bar. By default one appears after a second, in a terminal or a notebook.
+            **storage: Options for fsspec, such as S3's `endpoint_url`, `key` and `secret`.
+        """
+        pushed = addons.pushing().push(self.path, url, overwrite, progress, storage)
+        for note in pushed.warnings:
+            warnings.warn(note, WorkbenchWarning, stacklevel=2)
+        return pushed
 
     def _view(self) -> tuple[str, Table]:
         rows = [(name, ", ".join(map(str, self.versions(name)))) for name in self]

@@ -31,7 +31,7 @@ def _load(raw: bytes, origin: StrPath) -> object:
         raise ConfigError(f"{origin} is nested too deeply to be a model's description.") from None
 
 
-def _check_storage(storage: Mapping[str, object], remote: bool) -> None:
+def check_storage(storage: Mapping[str, object], remote: bool) -> None:
     """Each of fsspec's file systems has options of its own, so for a URL only a near miss is surely a mistake."""
     suspects = list(storage)
     if remote:
@@ -93,7 +93,7 @@ class Version:
 
     def __init__(self, registry: StrPath, name: str, version: int, storage: Mapping[str, object]) -> None:
         remote = isinstance(registry, str) and "://" in registry
-        _check_storage(storage, remote)
+        check_storage(storage, remote)
         self._registry = str(registry if remote else files.local_path(registry))
         self._version = version
         self._remote: AbstractFileSystem | None = None

@@ -1,0 +1,1 @@
+"""The package for operations: a repository, what its Python models need, and the files that Docker reads."""

@@ -1,0 +1,1 @@
+"""Copying a repository to where a server polls it."""
