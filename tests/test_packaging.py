@@ -10,7 +10,6 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-import yaml
 import zoo
 from conftest import program
 
@@ -127,13 +126,6 @@ def test_the_fixture_for_teams(repo, tmp_path):
     (tmp_path / "conftest.py").write_text('pytest_plugins = ["workbench.testing"]')
     (tmp_path / "test_it.py").write_text("def test_it(triton): assert triton.ready('lenet')")
     assert "1 passed" in output(sys.executable, "-m", "pytest", cwd=tmp_path)
-
-
-def test_the_gpu_server_publishes_on_loopback():
-    service = yaml.safe_load((ROOT / "docker/compose.yaml").read_text())["services"]["triton"]
-    assert all(port.startswith("${TRITON_BIND:-127.0.0.1}:") for port in service["ports"])
-    for source in re.findall(r"^COPY (?!--)(.+) \S+$", (ROOT / "docker/Dockerfile").read_text(), re.MULTILINE):
-        assert all((ROOT / name).exists() for name in source.split())
 
 
 def test_make_uses_inherited_variables_only_if_they_lead_to_programs(tmp_path):

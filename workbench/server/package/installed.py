@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import metadata
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -27,8 +28,11 @@ class Owners:
     """Finds distributions by import name."""
 
     def __init__(self) -> None:
-        self._by_top = metadata.packages_distributions()
         self._files: dict[str, set[str]] = {}
+
+    @functools.cached_property
+    def _by_top(self) -> Mapping[str, list[str]]:
+        return metadata.packages_distributions()  # it takes a second or more
 
     def of(self, module: str) -> list[str]:
         parts = module.split(".")

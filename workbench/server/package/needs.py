@@ -107,7 +107,7 @@ class Search:
         for module, place in trial.modules.items():
             if Path(place).is_relative_to(self._model.folder.absolute()):
                 self._reach(self._model.folder / Path(place).relative_to(self._model.folder.absolute()))
-            elif Path(place).is_absolute():
+            elif Path(place).is_absolute() and _has_that_name(Path(place), module):
                 self._need(module, where, optional=True)
         if trial.missing:
             self._need(trial.missing, where, optional=False)
@@ -132,6 +132,15 @@ def _own_modules(shipped: dict[str, Path], moves_path: bool) -> dict[str, Path |
                 modules.setdefault(".".join(parts[start:end]), None)
             modules[".".join(parts[start:])] = file
     return modules
+
+
+def _has_that_name(file: Path, module: str) -> bool:
+    """False for a second name that a library gives a module of its own, as scipy does with `_cyutility`."""
+    top = module.partition(".")[0]
+    folder = file.parent.parent if file.stem == "__init__" else file.parent
+    if "." in module:
+        return top in folder.parts
+    return top in (file.name.partition(".")[0], file.parent.name) and not (folder / "__init__.py").exists()
 
 
 def _lines_never_run(file: Path) -> Iterator[int]:

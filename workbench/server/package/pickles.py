@@ -51,11 +51,11 @@ def _unpacked(file: Path) -> Iterator[bytes]:
     with file.open("rb") as stream:
         start = stream.read(6)
     if start.startswith(b"\x1f\x8b"):
-        return _chunks(gzip.open(file))  # noqa: SIM115
+        return _chunks(gzip.open(file))
     if start.startswith(b"BZh"):
-        return _chunks(bz2.open(file))  # noqa: SIM115
+        return _chunks(bz2.open(file))
     if start.startswith((b"\xfd7zXZ", b"\x5d\x00\x00")):
-        return _chunks(lzma.open(file))  # noqa: SIM115
+        return _chunks(lzma.open(file))
     if start.startswith((b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")):
         return _inflated(_chunks(file.open("rb")))
     return _chunks(file.open("rb"))
@@ -78,7 +78,7 @@ def _search(chunks: Iterable[bytes], is_pickle: bool = False) -> set[str]:
             break
         text = tail + chunk
         found.update(name.decode() for name in _STACK_GLOBAL.findall(text))
-        # A match in the tail that lacks its start would give the end of a name, such as "ipy" for "scipy".
+        # The tail may begin inside a name, and "scipy" would then read as the opcode "c" and "ipy".
         whole = [match for match in _GLOBAL.finditer(text) if match.end() > len(tail)]
         found.update(match[1].decode() for match in whole)
         tail = text[-_OVERLAP_BYTES:]

@@ -42,9 +42,7 @@ class Plan:
             self.serving = serving.selected(self.stored_proto.version_policy, self.stored_versions)
 
         wanted = {name: content for name, content in model.files.items() if name != CONFIG}
-        self.differing = [
-            name for name in wanted if name in self._sizes and not self._holds(store, name, wanted[name])
-        ]
+        self.differing = [name for name in wanted if name in self._sizes and not self._holds(store, name, wanted[name])]
         # Without its main file a version cannot load, even for a server that read the config before it was held.
         order = sorted(wanted, key=lambda name: Path(name).name in (*FILES, model.proto.default_model_filename))
         self.changes = {name: wanted[name] for name in order if name not in self._sizes or name in self.differing}

@@ -25,9 +25,7 @@ from .stores import Report, Store
 _PART_OF = "part_of"  # the parameter in which a step of an imported model names its ensemble
 
 
-def push(
-    repository: Path, url: StrPath, overwrite: bool, progress: bool | None, storage: Mapping[str, object]
-) -> Push:
+def push(repository: Path, url: StrPath, overwrite: bool, progress: bool | None, storage: Mapping[str, object]) -> Push:
     with stores.opened(url, storage) as store:
         if isinstance(store, stores.Folder):
             _check_apart(repository, store.root)
