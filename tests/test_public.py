@@ -34,6 +34,7 @@ HIDDEN_OPTIONS = {
     "Config.replace": CONFIG,
     "Config.from_registry": ["endpoint_url", "key", "secret"],
     "Repository.add": CONFIG + FILE,
+    "Repository.push": ["endpoint_url", "key", "secret"],
     "local": CONFIG + FILE,
     "bench": BENCH_OPTIONS,
     "sweep": BENCH_OPTIONS,

@@ -87,7 +87,9 @@ if TYPE_CHECKING:
     from .measure.tuning import tune
     from .measure.verification import Verification, verify
     from .mindspore import endpoint
+    from .server.package import packing
     from .server.process import Server, serve
+    from .server.push import pushing
     from .tensors import decode, decode_bytes, encode, encode_bytes
     from .tensors.inputs import read_inputs
     from .tensors.specs import TensorSpec
@@ -96,7 +98,9 @@ if TYPE_CHECKING:
     _engines: addons.Engines = from_files
     _importers: addons.Importers = changes
     _lint: addons.Lint = repository_rules
+    _packing: addons.Packing = packing
     _plot: addons.Plot = plot
+    _pushing: addons.Pushing = pushing
     _inprocess: connecting.InProcessAddon = inprocess_client
     _mindspore: connecting.MindSporeAddon = endpoint
 
