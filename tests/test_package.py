@@ -110,7 +110,7 @@ def test_a_package_answers_from_an_environment_that_has_only_its_requirements(re
     package = repo.package(tmp_path / "deploy")
     for name in ("numpy", "pandas", "joblib", "scikit-learn", "scipy", "python-dateutil"):
         assert pins(package)[name] == version(name)
-    assert not {"torch", "triton-workbench", "matplotlib"} & pins(package).keys()
+    assert not {"torch", "triton-workbench", "matplotlib", "pytest"} & pins(package).keys()
     assert package.requirements[f"scikit-learn=={version('scikit-learn')}"] == "prices"
 
     python = tmp_path / "clean/bin/python"

@@ -6,7 +6,7 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._helpers.display import Shown, Table, View
+from .._helpers.display import Part, Shown, Table
 
 
 @dataclass(repr=False)
@@ -23,7 +23,7 @@ class Package(Shown):
     def __fspath__(self) -> str:
         return str(self.path)
 
-    def _view(self) -> View:
+    def _view(self) -> tuple[Part, ...]:
         device = "with the host's GPUs" if self.gpus else "without a GPU; gpus=True (--gpus) asks for them"
         return (
             f"Package {self.path}: {', '.join(self.models)}",
@@ -45,7 +45,7 @@ class Push(Shown):
     versions: dict[str, list[int]]  # by model, those that a server loads from the store
     warnings: list[str]
 
-    def _view(self) -> View:
+    def _view(self) -> tuple[Part, ...]:
         def of(model: str, names: list[str]) -> list[str]:
             return [name.partition("/")[2] for name in names if name.startswith(f"{model}/")]
 

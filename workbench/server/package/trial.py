@@ -13,6 +13,8 @@ from unittest import mock
 
 def load(file: Path, version: Path, config: str) -> None:
     sys.modules["triton_python_backend_utils"] = mock.MagicMock(get_model_dir=lambda: str(version))
+    # Libraries import these where they find them, and a server has no use for them.
+    sys.modules.update(dict.fromkeys(["pytest", "IPython", "ipywidgets"]))  # type: ignore[arg-type]
     sys.path += [str(version.parent), str(version)]
     spec = importlib.util.spec_from_file_location(file.stem, file)
     assert spec is not None and spec.loader is not None

@@ -77,7 +77,8 @@ def opened(url: StrPath, storage: Mapping[str, object]) -> Iterator[Store]:
         require("s3fs", "s3")
     try:
         with files.lock(shown):
-            yield Remote(*fsspec.url_to_fs(url, use_listings_cache=False, **storage), shown)
+            system, root = fsspec.url_to_fs(url, use_listings_cache=False, **storage)
+            yield Remote(system, root, shown)
     except WorkbenchError:
         raise
     except Exception as error:  # each storage library has a tree of its own
