@@ -20,7 +20,7 @@ from sklearn.pipeline import make_pipeline
 
 import workbench as wb
 
-TEXTS = pd.Series(["good é", "bad", "so so", "good 😀"], index=[3, 1, 2, 0])
+TEXTS = pd.Series(["good é", "bad", "so so", "good 😀"], index=[30, 10, 20, 0])
 LABELS = ["POSITIVE", "NEGATIVE", "NEUTRAL", "POSITIVE"]
 SCORES = np.eye(3)[[2, 0, 1, 2]] * 0.7 + 0.1
 X = np.arange(12.0).reshape(3, 4)
