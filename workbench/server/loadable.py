@@ -55,7 +55,7 @@ def require_source(repository: Path, name: str, config: ModelConfig | None, back
             continue
         serving.infer_backend(proto, folder)
         pending += [step.model_name for step in proto.ensemble_scheduling.step]
-        if backends is not None:
+        if backends is not None and proto is not config:  # `tune` sends a config with a made-up backend, to be refused
             _require_backend(folder, fields.backend(proto), backends)
         if fields.backend(proto) != "python":
             continue
