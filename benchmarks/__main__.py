@@ -10,6 +10,7 @@ from .common import show
 PARTS = (
     "client",
     "mapping",
+    "json_routes",
     "importing",
     "configs",
     "engines",

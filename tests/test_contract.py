@@ -14,8 +14,8 @@ import workbench as wb
 from workbench.client.model import caller_of
 from workbench.wire.seam import Call, all_replies, only_reply
 
-STREAMING = ["memory", "local", "grpc", "grpc shared memory"]
-KINDS = [*STREAMING, "http", "http shared memory", "mindspore"]
+STREAMING = ["memory", "local", "grpc", "grpc shared memory", "http", "http shared memory"]
+KINDS = [*STREAMING, "mindspore"]
 
 
 def double(x):
@@ -67,7 +67,7 @@ def request(endpoint, value, streams=False):
     """The call and the prepared request that fill the model's only input with one value."""
     signature = endpoint.describe().signature
     (spec,) = signature.inputs
-    call = Call(endpoint.name, streams=streams, all_outputs=tuple(signature.outputs.names))
+    call = Call(endpoint.name, streams=streams, all_outputs=tuple(signature.outputs.names), signature=signature)
     arrays, _ = signature.fit([np.full([abs(size) for size in spec.shape], value)])
     return call, endpoint.prepare(call, arrays, signature.datatypes)
 
@@ -169,8 +169,8 @@ class TestStreams:
         assert values == [0, 1]
 
 
-def test_streams_over_grpc_add_no_threads(server):
-    with wb.connect(server.grpc_url) as client:
+def test_streams_add_no_threads(url):
+    with wb.connect(url) as client:
         endpoint, before = caller_of(client["count"]).endpoint, set(threading.enumerate())
         with contextlib.closing(endpoint.dispatcher(60)) as dispatcher:
             for token in range(256):

@@ -210,8 +210,7 @@ def test_streams(server, http):
             list(model.stream(-2, timeout=10))
         with pytest.raises(wb.DeadlineError):
             list(model.stream(10_000, timeout=0.1))
-    with pytest.raises(wb.InputError, match="grpc://"):
-        http["count"].stream(1)
+    assert [result["i"].item() for result in http["count"].stream(2)] == [0, 1]
 
 
 def test_results_convert_and_save(http, tmp_path):

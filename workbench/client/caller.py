@@ -34,7 +34,8 @@ class Caller:
     def refresh(self) -> bool:
         """Ask the endpoint for its description again, and say whether that has changed."""
         description = self.endpoint.describe()
-        if description.config == self.description.config:
+        fallback = description.fallback
+        if description.config == self.description.config and bool(fallback) == bool(self.description.fallback):
             return False
         signature = description.signature
         old_names = self.signature.inputs.names
@@ -43,7 +44,8 @@ class Caller:
             self._ordered = False  # an input has moved, and the user may mean either order
         if self._ordered is not None:
             signature.ordered = self._ordered
-        self.plain = self.plain._replace(all_outputs=tuple(signature.outputs.names))
+        as_json = fallback is not None and not fallback.binary
+        self.plain = self.plain._replace(all_outputs=tuple(signature.outputs.names), as_json=as_json)
         self.signature = signature
         self.description = description
         return True
@@ -71,7 +73,12 @@ class Caller:
         if not isinstance(given, Mapping):
             raise InputError(f"parameters= takes a dict, got {type(given).__name__}.")
         parameters = {str(key): _parameter(key, value) for key, value in given.items()}
+        if top_k:
+            self.require_triton("top_k", " Use np.argsort on the output.")
+        if streams:
+            self.require_triton("a stream", declared=self.signature.decoupled)
         if priority:
+            self.require_triton("priority")
             parameters["priority"] = int(priority)
         outputs = options.get("outputs") or (self.signature.outputs.names if top_k else None)
         return self.plain._replace(
@@ -81,7 +88,16 @@ class Caller:
             top_k=int(top_k or 0),
             repeatable=not parameters.get("sequence_id"),
             streams=streams,
+            signature=self.signature if streams else None,
         )
+
+    def require_triton(self, what: str, advice: str = "", declared: bool = False) -> None:
+        """Refuse what another KServe v2 server would ignore. `declared` is evidence from the user's own config."""
+        fallback = self.description.fallback
+        if fallback is None or fallback.triton or (fallback.triton is None and declared):
+            return
+        state = "does not say that it is" if fallback.triton is None else "is not"
+        raise InputError(f"{what} needs a Triton extension, and {self.endpoint.url} {state} a Triton.{advice}")
 
     def require_fitting(self, call: Call) -> None:
         """Refuse a call of a kind that the model does not take, and name the kind that it does."""
@@ -110,7 +126,7 @@ class Caller:
         """A reply, held to the config and in its order. It makes no call, so it is safe inside a load test."""
         reply = self.endpoint.decode(raw, call)
         outputs = reply.outputs
-        if self.check_outputs and not call.top_k:
+        if self.check_outputs and not call.top_k and (outputs or not call.streams or not self.description.fallback):
             self.signature.check(outputs, call.outputs, rows)
         wanted = call.outputs or self.plain.all_outputs
         if len(outputs) < 2 or tuple(outputs) == wanted:

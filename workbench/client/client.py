@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,8 @@ from .._helpers.display import Part, Shown, Table
 from .._helpers.files import StrPath
 from ..errors import DeadlineError, InputError, NotFoundError, UnavailableError, names_misspelt_options
 from ..wire.management import STAGES, IndexEntry
+from ..wire.seam import Endpoint
+from ..wire.triton import Triton
 from .local_servers import LocalServer
 from .management import uploading
 from .management.manager import LOAD_SECONDS, UNLOAD_SECONDS, Manager
@@ -22,6 +25,15 @@ if TYPE_CHECKING:
     from ..config.model_config import Config
 
 _COUNTS = ("requests", "failed", "cache_hits", "inferences", "executions")
+
+
+def given_config(config: Config) -> dict[str, Any]:
+    """A user's `config=` in JSON form."""
+    from ..config.model_config import Config
+
+    if not isinstance(config, Config):
+        raise InputError(f"config= takes a Config, such as wb.Config.read(path), got {type(config).__name__}.")
+    return config.to_dict()
 
 
 class Client(Shown):
@@ -89,6 +101,7 @@ class Client(Shown):
         """
         import pandas as pd
 
+        self._manager.management.require("statistics", "statistics()")
         rows = []
         for model, version, counts in self._manager.management.statistics(name):
             row: dict[str, object] = {"name": model, "version": version}
@@ -101,12 +114,14 @@ class Client(Shown):
         return pd.DataFrame(rows)
 
     @names_misspelt_options
-    def model(self, name: str | None = None, version: int | str | None = None) -> Model:
+    def model(self, name: str | None = None, version: int | str | None = None, config: Config | None = None) -> Model:
         """One of the server's models. `client[name]` is short for `client.model(name)`.
 
         Args:
             name: The model's name. Default: the only model of a server that has one.
-            version: The version to call. Default: the latest at the time of each call.
+            version: The version to call: a number or, on other servers than Triton, text such as "v1.2.0". Default:
+                the latest at the time of each call.
+            config: The model's config, for a server that does not give it. Default: the model's metadata is used.
         """
         if name is None:
             ready = self.ready_models()
@@ -115,16 +130,28 @@ class Client(Shown):
             name = ready.pop()
         if not isinstance(name, str) or not name:
             raise InputError(f"a model's name is text, got {name!r}.")
-        if version is not None and not str(version).isdecimal():
-            raise InputError(f"model {name!r}: a version is a whole number, got {version!r}.")
         try:
-            model = Model(self._service.endpoint(name, "" if version is None else str(int(version))), self._manager)
+            model = Model(self._endpoint(name, version, config), self._manager)
         except NotFoundError as error:
             raise (self._manager.why_missing(name, version) or error).about(self.url) from None
         caller = caller_of(model)
         if len(model.inputs) > 1 and not caller.signature.ordered and self._manager.keeps_input_order(name):
             caller.trust_order()
         return model
+
+    def _endpoint(self, name: str, version: int | str | None, config: Config | None) -> Endpoint[Any]:
+        text = "" if version is None else str(version)
+        management = self._service.management
+        if version is not None and not text.isdecimal():
+            is_text = isinstance(version, str) and re.fullmatch(r"\w[\w.+-]*", version)
+            if not is_text or management is None or management.offers("model_configuration"):
+                kinds = "a whole number or, on other servers than Triton, text such as 'v1.2.0'"
+                raise InputError(f"model {name!r}: a version is {kinds}, got {version!r}.")
+        if config is None:
+            return self._service.endpoint(name, text)
+        if not isinstance(self._service, Triton):
+            raise InputError(f"model {name!r}: config= is for an HTTP or gRPC server that does not give its own.")
+        return self._service.endpoint(name, text, given_config(config))
 
     def __getitem__(self, name: str) -> Model:
         return self.model(name)
@@ -147,6 +174,7 @@ class Client(Shown):
             config: It serves in place of the model's own until a plain `load`. Default: the model's own.
             timeout: Seconds that the load may take. Default 600.
         """
+        self._manager.management.require("model_repository", "load()")
         self._manager.load(name, config, timeout)
         self._manager.relist()
         return self.model(name)
@@ -161,6 +189,7 @@ class Client(Shown):
             name: The model's name.
             timeout: Seconds to wait for the model to finish its requests and go. Default 60.
         """
+        self._manager.management.require("model_repository", "unload()")
         self._manager.unload(name, timeout)
         self._manager.relist()
 
@@ -185,6 +214,7 @@ class Client(Shown):
             timeout: Seconds that each model's load may take. Default 600.
             steps: Whether an ensemble's steps are sent too. With False it uses the server's. Default True.
         """
+        self._manager.management.require("model_repository", "upload()")
         path = files.local_path(folder).resolve()
         name = name or path.name
         uploading.upload(self._manager, path, name, overwrite, steps, timeout)

@@ -13,7 +13,7 @@ from ..errors import InputError, WorkbenchError, WrongProtocol, names_misspelt_o
 from ..wire.address import Address
 from ..wire.seam import Service
 from ..wire.triton import Triton
-from .client import Client
+from .client import Client, given_config
 from .management.manager import Manager
 
 if TYPE_CHECKING:
@@ -59,7 +59,8 @@ def connect(
         shared_memory: Whether tensors go through memory, to a server on this machine. Default False.
         channel_options: gRPC's options for message sizes, keep-alive and name overrides. Any others go only to
             `client.tritonclient`. Default: none.
-        config: For a MindSpore server, the config that names and checks its tensors. Default: none.
+        config: A model's config, which names and checks its tensors where the server does not give it. It is for the
+            model of its name, and for any that states no inputs. Default: none.
     """
     if isinstance(url, os.PathLike):
         if any((headers, token, ca_file, cert_file, key_file, compression, shared_memory, channel_options, config)):
@@ -103,6 +104,4 @@ def _service(address: Address, config: Config | None, shared_memory: bool) -> Se
             raise InputError("shared_memory=True needs a Triton server.")
         mindspore: MindSporeAddon = addons.load("mindspore.endpoint")
         return mindspore.service(address, config.to_dict() if config else None)
-    if config is not None:
-        raise InputError("config= is for mindspore:// servers. Triton reports its own.")
-    return Triton(address, shared_memory)
+    return Triton(address, shared_memory, None if config is None else given_config(config))

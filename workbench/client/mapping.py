@@ -16,7 +16,7 @@ from .._helpers.display import Progress
 from ..errors import InputError, Interrupted, ModelChanged, WorkbenchError, WorkbenchWarning, positive, unknown
 from ..tensors.signature import Signature
 from ..wire.seam import Arrays
-from . import shards
+from . import batch_trial, shards
 from .answers import Answers
 from .batch import Batch
 from .caller import Caller
@@ -57,6 +57,7 @@ def run(
     """`data` and `named` are the inputs by place and by keyword, and `options` those that the user gave."""
     caller.require_fitting(caller.plain)
     rows = Rows(caller.signature, data, options.get("pad"), keywords=named)
+    partials.set(None)
     job = _job(caller, rows, options)
     answers = Answers(rows.count)
     started = time.perf_counter()
@@ -68,7 +69,6 @@ def run(
         version = answers.version or ""
         return Result(outputs, caller.name, latency_ms, version=version, datatypes=datatypes, layout=layout)
 
-    partials.set(None)
     executor = options.get("executor")
     work = Sender(job, rows, answers).run() if executor is None else shards.spread(job, rows, answers, executor)
     try:
@@ -88,7 +88,7 @@ def run(
             if len(partial.rows):
                 cause.args = (f"{str(cause).rstrip('.')}. {kept}",)
         raise
-    if job.cut:
+    if job.cut and ("batch_size" in options or not rows.signature.unknown_limit):
         warnings.warn(
             f"model {caller.name!r} refused larger batches, so map went on with {job.size} row(s) in each. "
             f"To begin with that, pass batch_size={job.size}. The refusal: {job.refusal}",
@@ -104,7 +104,7 @@ def _job(caller: Caller, rows: Rows, options: Mapping[str, Any]) -> Job:
     positive(whole=True, concurrency=concurrency, retries=retries or None)
     if options.get("trim") and "pad" not in options:
         raise InputError("trim= cuts padding off again, so it needs pad=.")
-    return Job(
+    job = Job(
         caller,
         caller.call(options),
         size=rows.batch_size(options.get("batch_size"), caller.endpoint.batch_rows),
@@ -114,6 +114,10 @@ def _job(caller: Caller, rows: Rows, options: Mapping[str, Any]) -> Job:
         retries=retries,
         timeout=caller.timeout(options.get("timeout")),
     )
+    if rows.signature.unknown_limit and "batch_size" not in options:
+        few = rows.count <= batch_trial.FEW_ROWS
+        job.size = 1 if few else batch_trial.find_sizes(caller, job.call, rows, job.timeout).safe
+    return job
 
 
 def _trims(signature: Signature, trim: Trim, padded: Collection[str]) -> dict[str, str | None]:
@@ -134,6 +138,9 @@ def _watch(job: Job, rows: Rows, answers: Answers) -> ReloadWatch | None:
         raw = caller.send(caller.prepare_batch(job.call, rows, batch), job.timeout)
         return caller.decode(raw, job.call, None).outputs
 
+    fallback = caller.description.fallback
+    if fallback and fallback.triton is False:  # it has no counters to watch
+        return None
     management = caller.endpoint.management
     return ReloadWatch(caller, management, answers, send_again) if management and rows.count > 1 else None
 

@@ -13,7 +13,7 @@ from ..tensors import binding
 from ..tensors.signature import Signature
 from ..tensors.specs import Specs
 from ..wire.seam import Call, Endpoint
-from . import ensembles, label_files, mapping
+from . import ensembles, label_files, mapping, versions
 from .caller import REQUEST_OPTIONS, Caller, Names
 from .management.manager import Manager
 from .result import Result
@@ -35,7 +35,7 @@ class Model(Shown):
 
     def __init__(self, endpoint: Endpoint[Any], manager: Manager | None = None) -> None:
         self.name = endpoint.name
-        self.version = int(endpoint.version) if endpoint.version else None
+        self.version = versions.shown(endpoint.version)
         self._caller = Caller(endpoint)
         self._manager = manager
         self._partials = mapping.Partials()
@@ -61,6 +61,9 @@ class Model(Shown):
         from ..config.model_config import Config
 
         self.refresh()
+        fallback = self._caller.description.fallback
+        if fallback:
+            raise InputError(f"model {self.name!r} has no config to show: {fallback.reason} See .inputs and .outputs.")
         return Config.from_dict(self._caller.description.config)
 
     @property
@@ -85,7 +88,7 @@ class Model(Shown):
         return self._caller.refresh()
 
     def metadata(self) -> dict[str, Any]:
-        """Triton's own description: the name, versions, platform, inputs and outputs."""
+        """The server's own description: the name, versions, platform, inputs and outputs."""
         endpoint = self._caller.endpoint
         if endpoint.management is None:
             raise InputError(f"{endpoint.url} has no metadata; that needs a Triton server. See .inputs and .outputs.")
@@ -193,7 +196,8 @@ class Model(Shown):
         Args:
             *data: The inputs in order; or one dict, DataFrame or Dataset of them. One value beside rows is repeated.
             outputs: The outputs to return, in this order. Default: all, in the config's order.
-            batch_size: Rows in a request. Default: the model's limit, within 16 MB.
+            batch_size: Rows in a request. Default: the model's limit, within 16 MB. Where the server states none,
+                a short trial finds a size that leaves the answers unchanged.
             pad: One value, or a dict by input, with which rows of different lengths fill up a batch. Default: only
                 rows of equal shape share one.
             trim: The outputs from which the padding is cut off again; or a dict that gives, for each, the padded
@@ -320,8 +324,11 @@ def _facts(caller: Caller) -> Iterator[str]:
     endpoint = caller.endpoint
     description = caller.description
     signature = caller.signature
-    yield description.backend
-    if not endpoint.batch_rows:
+    if description.backend or not description.fallback:
+        yield description.backend
+    if signature.unknown_limit:
+        yield "batch limit unknown (map tries batches first, unless you pass batch_size=)"
+    elif not endpoint.batch_rows:
         yield f"batches of up to {signature.max_batch_size}" if signature.batching else "no batching"
     if not endpoint.remote:
         yield f"{endpoint.in_flight} worker(s)"
@@ -336,6 +343,8 @@ def _facts(caller: Caller) -> Iterator[str]:
         yield "decoupled"
     if signature.stateful:
         yield "stateful"
+    if description.fallback:
+        yield "no config from the server"
 
 
 def _given(keywords: dict[str, Any], **declared: object) -> dict[str, Any]:

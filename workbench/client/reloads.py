@@ -102,7 +102,7 @@ class ReloadWatch:
                 continue
             after = self._send_again(batch)
             # A model whose answers are random differs from itself too.
-            if not _alike(before, after) and _alike(after, self._send_again(batch)):
+            if not alike(before, after) and alike(after, self._send_again(batch)):
                 return True
             self._passed.add(first_row)
         return False
@@ -124,12 +124,12 @@ class ReloadWatch:
         return counts
 
 
-def _alike(first: Arrays, second: Arrays) -> bool:
-    return first.keys() == second.keys() and all(_close(first[name], second[name]) for name in first)
+def alike(first: Arrays, second: Arrays, tolerance: float = _TOLERANCE) -> bool:
+    return first.keys() == second.keys() and all(_close(first[name], second[name], tolerance) for name in first)
 
 
-def _close(first: np.ndarray, second: np.ndarray) -> bool:
+def _close(first: np.ndarray, second: np.ndarray, tolerance: float) -> bool:
     if first.shape != second.shape or first.dtype.kind != "f":
         return np.array_equal(first, second)
     largest = float(np.abs(first[np.isfinite(first)]).max(initial=0))
-    return np.allclose(first, second, rtol=0, atol=_TOLERANCE * largest, equal_nan=True)
+    return np.allclose(first, second, rtol=0, atol=tolerance * largest, equal_nan=True)

@@ -41,6 +41,8 @@ class Rows:
         self.first = first
         pairs = signature.bind(values, keywords, rows=True, padded=pad is not None)
         self.columns = {spec: datasets.as_column(column) for spec, column in pairs}
+        if signature.unknown_limit and all(repeats.has_axes(column, len(spec.shape) + 1) for spec, column in pairs):
+            self.signature = signature.unbatched()  # each row fills the open axis by itself
         self.count = self._count()
         self.index = shared_index(given, self.count)
         if isinstance(pad, Mapping):

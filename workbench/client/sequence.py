@@ -52,6 +52,10 @@ class ModelSequence(Shown):
     """
 
     def __init__(self, caller: Caller, model: _Calls, id: int | str | None = None) -> None:
+        try:
+            caller.require_triton("a sequence", declared=caller.signature.stateful)
+        except InputError as error:
+            raise error.about(f"model {caller.name!r}") from None
         self._caller = caller
         self._model = model
         self.id = sequence_id(caller.description) if id is None else id

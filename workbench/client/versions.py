@@ -13,6 +13,12 @@ from .caller import Caller
 ASK_SECONDS = 5
 
 
+def shown(version: str) -> int | str | None:
+    """Triton's versions are numbers. Other servers' may be any text, such as v1.2.0 or 007."""
+    is_number = version.isdecimal() and str(int(version)) == version
+    return int(version) if is_number else version or None
+
+
 def _served(caller: Caller, name: str) -> list[str]:
     management = caller.endpoint.management
     with contextlib.suppress(WorkbenchError):

@@ -15,6 +15,7 @@ import numpy as np
 from .._helpers.display import Progress, number
 from .._helpers.version import VERSION
 from ..client.model import Model, caller_of
+from ..client.versions import shown
 from ..engines import frameworks
 from ..errors import InputError, WorkbenchError, check_options, positive
 from . import cluster
@@ -218,9 +219,9 @@ def _settings(workload: Workload, load: Load, rows_sent: int, workers: int, vers
     endpoint = workload.caller.endpoint
     description = workload.caller.description
     version = versions[0] if len(versions) == 1 else endpoint.version
-    return {
+    settings: dict[str, object] = {
         "model": endpoint.name,
-        "version": int(version) if version.isdecimal() else None,
+        "version": shown(version),
         "url": endpoint.url,
         "data": workload.describe(rows_sent),
         "concurrency": None if load.rate else load.concurrency,
@@ -232,6 +233,10 @@ def _settings(workload: Workload, load: Load, rows_sent: int, workers: int, vers
         "workers": workers,
         "duration": load.duration and float(load.duration),
         "requests": load.requests and int(load.requests),
+    }
+    if description.fallback:  # how the server runs the model is not known
+        return settings
+    return settings | {
         "max_batch_size": description.signature.max_batch_size,
         "dynamic_batching": description.dynamic_batching,
         "queue_delay_ms": description.queue_delay_ms,

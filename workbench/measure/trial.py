@@ -170,6 +170,7 @@ class LiveModel:
         manager = manager_of(model)
         if manager is None or manager.service.management is None:
             raise InputError("tuning changes Triton's settings, so it needs a model on a Triton server. Try wb.serve.")
+        manager.management.require("model_repository", "tuning")
         self._model = model
         self._manager = manager
         self._manager.require_one_server()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .._helpers.display import Part, Shown, Table
-from ..client import datasets
+from ..client import batch_trial, datasets
 from ..client.model import Model, caller_of
 from ..client.result import Result
 from ..client.rows import Rows
@@ -116,6 +116,7 @@ def verify(
     try:
         named = by_name(model, data, pad)
         if reference is None or reference is model:
+            sizes = [size or _batch_size_to_check(model, named, options) for size in sizes]
             subject = f"{model.name} in batches and row by row{_require_batches(model, named, sizes, options)}"
             alone: dict[str, Any] = options | {"batch_size": 1, "concurrency": 1}
             expected = model.map(named, **alone)
@@ -151,6 +152,18 @@ def _answers(
         return references.matched(answers, result, computed=callable(reference))
     except WorkbenchError as error:
         raise error.about(f"model {model.name!r}") from None
+
+
+def _batch_size_to_check(model: Model, data: Mapping[str, object], options: dict[str, Any]) -> int | None:
+    """None leaves it to `map`. With an unknown limit, `map` would send rows alone if batches change their answers."""
+    caller = caller_of(model)
+    if not caller.signature.unknown_limit:
+        return None
+    rows = Rows(caller.signature, [data], options.get("pad"))
+    if not rows.signature.batching:
+        return None
+    timeout = caller.timeout(options.get("timeout"))
+    return max(batch_trial.find_sizes(caller, caller.call(options), rows, timeout).accepted, 2)
 
 
 def _require_batches(

@@ -104,7 +104,7 @@ class Workload:
         self._sample = Sample(rows, self.size)
         # Two workloads of one source and batch size have the same fingerprint if they draw on the same values.
         self.fingerprint = self._made_up.stated_values if self._made_up else self._sample.fingerprint()
-        self._rows_in_reply = self.size if signature.batching and not self.streams else None
+        self._rows_in_reply = self.size if rows.signature.batching and not self.streams else None
         self.shapes = len({array_shapes(request.batch) for request in self._sample.distinct})
         self._prepared = []
         if not signature.stateful and self.repeats:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from .signature import Signature
+from .signature import UNKNOWN_LIMIT, Signature
 
 PLATFORMS = {
     "tensorrt_plan": "tensorrt",
@@ -61,16 +61,48 @@ class InstanceGroup(NamedTuple):
     kind: str  # "CPU", "GPU" or "MODEL"
 
 
+class Fallback(NamedTuple):
+    """What is known of a server that does not give a model's config."""
+
+    reason: str  # why it does not
+    triton: bool | None  # None if it does not say what it is
+    binary: bool  # whether it takes binary tensors over HTTP
+
+
+def config_from_metadata(name: str, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    """As much of a config as KServe v2's metadata has. An axis 0 that is open in every tensor may count rows."""
+    sides = {side: metadata.get(f"{side}s") or () for side in ("input", "output")}
+    batching = all(tensor["shape"][:1] == [-1] for tensors in sides.values() for tensor in tensors)
+    platform = metadata.get("platform") or ""
+    config = {"name": name, "backend": PLATFORMS.get(platform, platform)}
+    config["max_batch_size"] = UNKNOWN_LIMIT if batching else 0
+    first = 1 if batching else 0
+    for side, tensors in sides.items():
+        config[side] = [
+            {"name": tensor.get("name", ""), "data_type": tensor.get("datatype", ""), "dims": tensor["shape"][first:]}
+            for tensor in tensors
+        ]
+    return config
+
+
 class Description:
     """A model, from its config in JSON form."""
 
-    def __init__(self, config: Mapping[str, Any], ordered: bool = False, newer_fields: bool = False) -> None:
+    def __init__(
+        self,
+        config: Mapping[str, Any],
+        ordered: bool = False,
+        newer_fields: bool = False,
+        fallback: Fallback | None = None,
+    ) -> None:
         """`ordered` says that the inputs are known to be in their author's order, whatever the backend.
 
         `newer_fields` says that the server sent settings which the JSON form could not hold.
+        `fallback` says that the config is not the server's: it is the user's, or made from metadata.
         """
         self.config = config
         self.newer_fields = newer_fields
+        self.fallback = fallback
         self.name: str = config.get("name", "")
         self.backend = backend_of(
             config.get("backend", ""), config.get("platform", ""), config.get("default_model_filename", "")

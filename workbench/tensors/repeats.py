@@ -23,6 +23,12 @@ def is_one_value(value: object, dims: Shape) -> bool:
     return not shape or fit_row(shape[1:], dims) is None
 
 
+def has_axes(value: object, count: int) -> bool:
+    """Whether a value is an array or a nested list with this many axes."""
+    shape = _shape(value)
+    return shape is not None and len(shape) == count
+
+
 def _shape(value: Any) -> Shape | None:
     """The shape of a scalar, an array or a nested list, going by its first items. None for anything else."""
     if isinstance(value, str | bytes | bytearray | Number | np.generic):

@@ -14,6 +14,8 @@ from . import binding, repeats
 from .shapes import Shape, agrees, fit_request, fit_row, misfit
 from .specs import Samples, Specs, TensorSpec
 
+UNKNOWN_LIMIT = 2**31  # a max_batch_size that no config can have: axis 0 is open, and may or may not count rows
+
 
 class Signature:
     """What a model takes and gives, read from its configuration in JSON form."""
@@ -25,6 +27,7 @@ class Signature:
         self.name: str = config.get("name", "")
         self.max_batch_size = int(config.get("max_batch_size", 0))
         self.batching = self.max_batch_size > 0
+        self.unknown_limit = self.max_batch_size == UNKNOWN_LIMIT
         self.decoupled = bool(config.get("model_transaction_policy", {}).get("decoupled"))
         # Triton itself makes the sequences of an iterative model, each from one plain request.
         self.stateful = "sequence_batching" in config and not config["sequence_batching"].get("iterative_sequence")
@@ -50,6 +53,14 @@ class Signature:
         """The shape of one row."""
         return spec.shape[1:] if self.is_batched(spec.name) else spec.shape
 
+    def unbatched(self) -> Signature:
+        """The same tensors, with axis 0 as a part of each row."""
+        sides = {
+            side: [{"name": spec.name, "data_type": spec.datatype, "dims": spec.shape} for spec in specs]
+            for side, specs in (("input", self.inputs), ("output", self.outputs))
+        }
+        return Signature({**self._config, **sides, "max_batch_size": 0}, self.ordered)
+
     def for_values(self, values: Sequence[Any], rows: bool = False) -> Signature:
         """This signature or, for a server that states none, one that fits these values as they are."""
         if self.inputs or not values:
@@ -63,7 +74,8 @@ class Signature:
             array = tensors.as_array(value)
             plain = {"f": "FP32", "i": "INT32"}.get(array.dtype.kind) if not hasattr(value, "dtype") else None
             inputs.append({"name": name, "data_type": plain or array.dtype, "dims": [-1] * array.ndim})
-        return Signature({**self._config, "input": inputs})
+        base = self.unbatched() if self.unknown_limit and not rows else self
+        return Signature({**base._config, "input": inputs})
 
     def bind(
         self,
@@ -147,7 +159,7 @@ class Signature:
         for name in lone:
             rows = rows or 1
             arrays[name] = arrays[name].repeat(rows, axis=0)
-        return arrays, rows
+        return arrays, None if self.unknown_limit else rows
 
     def open_rows(self, arrays: Mapping[str, np.ndarray]) -> int | None:
         """For a model that does not batch: the length of axis 0, if it is open in every tensor and these share it."""
@@ -157,7 +169,7 @@ class Signature:
         return lengths.pop() if len(lengths) == 1 else None
 
     def _check_rows(self, rows: int, others: int | None) -> int:
-        if others is not None:
+        if others is not None and not self.unknown_limit:
             raise InputError(f"it has {rows} row(s) where the inputs before it have {others}. {repeats.ADVICE}")
         if rows > self.max_batch_size:
             raise InputError(
@@ -187,7 +199,7 @@ class Signature:
             elif spec is None:
                 continue
             else:
-                shape = (rows, *spec.shape[1:]) if rows and not self.decoupled else spec.shape
+                shape = (rows, *spec.shape[1:]) if rows and not (self.decoupled or self.unknown_limit) else spec.shape
                 if array.dtype == tensors.DTYPES[spec.datatype] and self._has_shape(array, shape):
                     continue
                 problem = (

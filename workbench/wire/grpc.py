@@ -1,4 +1,4 @@
-"""Triton over gRPC. Tensors bypass protobuf, which would copy each of them twice."""
+"""KServe v2 over gRPC. Tensors bypass protobuf, which would copy each of them twice."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any, TypeVar
 
+import numpy as np
 from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import DecodeError, Message
 from tritonclient.grpc import service_pb2
 
-from ..errors import FormatError
+from .. import tensors
+from ..errors import FormatError, InputError
 from ..tensors import Buffer
 from .address import Address
 from .channel import Channel
@@ -23,6 +25,15 @@ _SERVICE = "/inference.GRPCInferenceService/"
 _INFER, _STREAM = _SERVICE + "ModelInfer", _SERVICE + "ModelStreamInfer"
 _RAW_INPUT, _RAW_OUTPUT = b"\x3a", 0x32  # the tags of raw_input_contents and raw_output_contents
 _PARAMETER = {bool: "bool_param", int: "int64_param", float: "double_param", str: "string_param", bytes: "bytes_param"}
+_CONTENTS = {
+    "bool_contents": "?",
+    "int_contents": "i4",
+    "int64_contents": "i8",
+    "uint_contents": "u4",
+    "uint64_contents": "u8",
+    "fp32_contents": "f4",
+    "fp64_contents": "f8",
+}
 
 Parsed = TypeVar("Parsed", bound=Message)
 
@@ -66,6 +77,8 @@ class Grpc(KServe[bytes, Buffer]):
         raw = self._channel.send(self._channel.request(_SERVICE + method, [request]), timeout or self.timeout)
         message = _parse(getattr(service_pb2, method + "Response"), raw)
         answer = MessageToDict(message, preserving_proto_field_name=True)
+        if method == "ServerMetadata":
+            answer.setdefault("extensions", [])  # the JSON form leaves out an empty list
         if method == "ModelConfig" and _has_unknown_fields(message):
             answer["unknown_fields"] = True  # the JSON form leaves them out
         return answer
@@ -86,11 +99,11 @@ class Grpc(KServe[bytes, Buffer]):
 
     def unpack(self, raw: Buffer, call: Call) -> tuple[Head, Sequence[Buffer]]:
         if not call.streams:
-            return _split(raw)
+            return _split(raw, bool(call.placed))
         message = _parse(service_pb2.ModelStreamInferResponse, raw)
         if message.error_message:
             raise from_message(self.address.redact(message.error_message))
-        return _head(message.infer_response), list(message.infer_response.raw_output_contents)
+        return _whole(message.infer_response)
 
     def dispatcher(self, timeout: float) -> Dispatcher[Request]:
         return self._channel.dispatcher(timeout)
@@ -99,7 +112,7 @@ class Grpc(KServe[bytes, Buffer]):
         self._channel.close()
 
 
-def _split(raw: Buffer) -> tuple[Head, Sequence[Buffer]]:
+def _split(raw: Buffer, placed: bool) -> tuple[Head, Sequence[Buffer]]:
     """Step over the message's top-level fields to set the tensors aside; protobuf parses the rest."""
     view = memoryview(raw)
     size = len(view)
@@ -110,8 +123,7 @@ def _split(raw: Buffer) -> tuple[Head, Sequence[Buffer]]:
     while at < size:
         tag = view[at]
         if tag & 0x87 != 2:  # not a one-byte tag and a size, as all fields of Triton's replies have today
-            message = _parse(service_pb2.ModelInferResponse, raw)
-            return _head(message), list(message.raw_output_contents)
+            return _whole(_parse(service_pb2.ModelInferResponse, raw))
         try:
             start, end = _field_content(view, at + 1)
         except IndexError:
@@ -123,9 +135,37 @@ def _split(raw: Buffer) -> tuple[Head, Sequence[Buffer]]:
         at = end
     if at != size:
         raise FormatError(f"the reply is cut short after {size} bytes.")
+    if not buffers and not placed:
+        return _whole(_parse(service_pb2.ModelInferResponse, raw))
     rest += view[rest_start:]
     read_head = _cached_head if len(rest) < LONGEST_CACHED_HEAD else _parsed_head
     return read_head(rest), buffers
+
+
+def _whole(message: service_pb2.ModelInferResponse) -> tuple[Head, Sequence[Buffer]]:
+    """A reply that protobuf has parsed. Other servers than Triton may put the values in each output's typed fields."""
+    head = _head(message)
+    if message.raw_output_contents or not any(output.HasField("contents") for output in message.outputs):
+        return head, list(message.raw_output_contents)
+    return head, [_typed_contents(output) for output in message.outputs]
+
+
+def _typed_contents(output: service_pb2.ModelInferResponse.InferOutputTensor) -> Buffer:
+    filled = output.contents.ListFields()
+    if not filled:
+        return b""
+    field, values = filled[0]
+    is_bytes = field.name == "bytes_contents"
+    if len(filled) > 1 or (output.datatype == "BYTES" and not is_bytes):
+        names = [each.name for each, _ in filled]
+        raise FormatError(f"output {output.name!r} of the reply is {output.datatype}, but has its values in {names}.")
+    if is_bytes:  # FP16 and BF16 have no field of their own
+        return tensors.encode_bytes(list(values)) if output.datatype == "BYTES" else b"".join(values)
+    try:
+        array = tensors.convert(np.fromiter(values, _CONTENTS[field.name], len(values)), output.datatype)
+    except InputError as error:
+        raise FormatError(f"output {output.name!r} of the reply: {error}") from None
+    return tensors.to_wire(array, output.datatype)
 
 
 def _field_content(view: memoryview, at: int) -> tuple[int, int]:

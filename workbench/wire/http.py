@@ -1,23 +1,23 @@
-"""Triton over HTTP(S), with binary tensors."""
+"""KServe v2 over HTTP(S): binary tensors, JSON for a server that lacks those, and Triton's streams."""
 
 from __future__ import annotations
 
 import base64
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote
 
 from .. import tensors
 from ..errors import FormatError, InputError, WorkbenchError
-from ..tensors import Buffer
-from . import loop, messages, refusals
+from ..tensors import Buffer, json_values
+from . import generate, loop, messages, refusals
 from .address import Address
 from .http1 import Http1Session, Response
-from .kserve import LONGEST_CACHED_HEAD, Head, KServe, Layout, request_fields
+from .kserve import LONGEST_CACHED_HEAD, Head, KServe, Layout, assemble, request_fields
 from .pool import Pool
-from .seam import Call, Dispatcher, only_reply
+from .seam import Arrays, Call, Dispatcher, Reply, only_reply
 from .session import Request
 from .sockets import tls_context
 
@@ -37,6 +37,9 @@ _ROUTES = {
     "SystemSharedMemoryUnregister": "POST systemsharedmemory/region/{name}/unregister",
 }
 _WRAPPED = {"ModelConfig": "config", "RepositoryIndex": "models", "SystemSharedMemoryStatus": "regions"}
+_BINARY = {"content-type": "application/octet-stream"}
+_JSON = {"content-type": "application/json"}
+_STREAM = _JSON | {"accept": "text/event-stream", "accept-encoding": "identity"}  # compression would hold replies back
 
 
 class Http(KServe[tuple[bytes, bytes], Response]):
@@ -44,25 +47,29 @@ class Http(KServe[tuple[bytes, bytes], Response]):
         super().__init__(address)
         self._pool = Pool(address, Http1Session, tls_context(address, "http/1.1"))
         host = address.authority.removesuffix(":443" if address.tls else ":80")
-        headers = {"host": host, "content-type": "application/octet-stream"}
+        self._headers = {"host": host}
         if address.compression:
-            headers["accept-encoding"] = address.compression
-        headers |= {name.lower(): value for name, value in address.headers.items()}
-        self._headers = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+            self._headers["accept-encoding"] = address.compression
+        self._own_headers = {name.lower(): value for name, value in address.headers.items()}
 
-    def _start(self, route: str, name: str = "", version: str = "") -> str:
+    def _start(self, route: str, name: str = "", version: str = "", content: Mapping[str, str] = _BINARY) -> str:
         """The request line, and the headers that every request has."""
         verb, _, template = route.partition(" ")
         model = quote(name, safe="")
         if version:
-            model += f"/versions/{version}"
+            model += f"/versions/{quote(version, safe='')}"
         path = f"v2/{template.format(name=model)}".replace("//", "/").rstrip("/")
-        return f"{verb} {self.address.base}/{path} HTTP/1.1\r\n{self._headers}"
+        headers = {**self._headers, **content, **self._own_headers}
+        lines = "".join(f"{key}: {value}\r\n" for key, value in headers.items())
+        return f"{verb} {self.address.base}/{path} HTTP/1.1\r\n{lines}"
 
     def ask(self, method: str, timeout: float | None = None, **fields: Any) -> dict[str, Any]:
         name = fields.pop("name", "") or fields.pop("model_name", "")
-        start = self._start(_ROUTES[method], name, fields.pop("version", ""))
-        body = json.dumps(fields, default=lambda raw: base64.b64encode(raw).decode()).encode() if fields else b""
+        is_index = method == "RepositoryIndex"  # MLServer refuses that call unless it has a JSON body
+        start = self._start(_ROUTES[method], name, fields.pop("version", ""), _JSON if is_index else _BINARY)
+        body = json.dumps(fields, default=lambda raw: base64.b64encode(raw).decode()).encode()
+        if not fields and not is_index:
+            body = b""
         request = Request([f"{start}content-length: {len(body)}\r\n\r\n".encode() + body], True)
         response = only_reply(loop.Loop(self._pool, lambda response: response, timeout or self.timeout), request)
         if method.endswith(("Live", "Ready")):
@@ -80,9 +87,28 @@ class Http(KServe[tuple[bytes, bytes], Response]):
             raise FormatError(f"{self.url} does not answer like Triton: {self._page(response)}")
         return answer
 
+    def prepare(self, call: Call, arrays: Arrays, datatypes: Mapping[str, str]) -> Request:
+        if call.streams:  # Triton takes no compressed request on this route
+            start = self._start("POST models/{name}/generate_stream", call.model, call.version, _STREAM)
+            body = generate.request_body(call, arrays)
+        elif call.as_json:
+            start = self._start("POST models/{name}/infer", call.model, call.version, _JSON)
+            body = _json_body(call, arrays, datatypes)
+            if self.address.compression:
+                start += f"content-encoding: {self.address.compression}\r\n"
+                body = b"".join(messages.compress([body], self.address.compression))
+        else:
+            return super().prepare(call, arrays, datatypes)
+        tensors.check_size(len(body))
+        whole = f"{start}content-length: {len(body)}\r\n\r\n".encode() + body
+        return Request([whole], call.repeatable, streams=call.streams)
+
+    def decode(self, raw: Response | bytes, call: Call) -> Reply:
+        if isinstance(raw, bytes):
+            return generate.decode(self.address, raw, call)
+        return assemble(*self.unpack(raw, call))
+
     def header(self, call: Call, layout: Layout) -> tuple[bytes, bytes]:
-        if call.streams:
-            raise InputError("Triton streams only over gRPC. Connect to its gRPC port: wb.connect('grpc://host:8001').")
         fields = request_fields(call, layout)
         for tensor, (*_, size) in zip(fields["inputs"], layout, strict=True):
             tensor["parameters"] = tensor["parameters"] or {"binary_data_size": size}
@@ -116,6 +142,14 @@ class Http(KServe[tuple[bytes, bytes], Response]):
             raise refusals.from_response(self.address, response)
         return response
 
+    def _accept_any(self, reply: Response | bytes | WorkbenchError) -> Response | bytes:
+        """A stream's event comes as its data."""
+        if isinstance(reply, Response):
+            return self.accept(reply)
+        if isinstance(reply, WorkbenchError):
+            raise reply.about(self.url)
+        return reply
+
     def _page(self, response: Response) -> str:
         return refusals.page(self.address, response)
 
@@ -125,7 +159,7 @@ class Http(KServe[tuple[bytes, bytes], Response]):
             end = raw.json_length
             read_head = _cached_head if end < LONGEST_CACHED_HEAD else _head
             head, parts = read_head(bytes(body[:end]))
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
             reason = str(error) if isinstance(error, WorkbenchError) else self._page(raw)
             raise FormatError(f"the reply is not an inference result: {reason}") from None
         buffers: list[Buffer] = []
@@ -141,25 +175,46 @@ class Http(KServe[tuple[bytes, bytes], Response]):
         return head, buffers
 
     def dispatcher(self, timeout: float) -> Dispatcher[Request]:
-        return loop.Loop(self._pool, self.accept, timeout)
+        return loop.Loop(self._pool, self._accept_any, timeout)
 
     def close(self) -> None:
         self._pool.close()
 
 
+def _json_body(call: Call, arrays: Arrays, datatypes: Mapping[str, str]) -> bytes:
+    layout = tuple((name, datatypes[name], array.shape, 0) for name, array in arrays.items())
+    fields = request_fields(call, layout)
+    for tensor in (*fields["inputs"], *fields["outputs"]):
+        del tensor["parameters"]  # those are all for Triton's extensions
+    for tensor in fields["inputs"]:
+        try:
+            tensor["data"] = json_values.to_values(arrays[tensor["name"]], tensor["datatype"])
+        except InputError as error:
+            raise error.about(f"input {tensor['name']!r}") from None
+    return json_values.dumps({key: value for key, value in fields.items() if value})
+
+
+def _json_output(output: Mapping[str, Any]) -> bytes:
+    try:
+        return bytes(tensors.to_wire(json_values.from_values(output["data"], output["datatype"]), output["datatype"]))
+    except WorkbenchError as error:
+        raise error.about(f"output {output['name']!r}") from None
+
+
 def _head(text: bytes) -> tuple[Head, list[int | bytes]]:
     """A reply's header and, for each output, its byte size or, if it came as JSON, its bytes."""
-    fields = json.loads(text)
+    fields = json_values.loads(text)
     outputs = fields.get("outputs", [])
     described = tuple((output["name"], output["datatype"], tuple(output["shape"])) for output in outputs)
-    head = Head(described, fields.get("id", ""), fields.get("model_version", ""), fields.get("parameters", {}))
+    parameters = {key: value for key, value in (fields.get("parameters") or {}).items() if value is not None}
+    head = Head(described, fields.get("id") or "", str(fields.get("model_version") or ""), parameters)
     head.check()
     parts: list[int | bytes] = []
     for output in outputs:
-        size = output.get("parameters", {}).get("binary_data_size", 0)
+        size = (output.get("parameters") or {}).get("binary_data_size", 0)
         if type(size) is not int or size < 0:
             raise FormatError(f"output {output['name']!r} states a size of {size!r}.")
-        parts.append(tensors.encode(output["data"], output["datatype"]) if output.get("data") else size)
+        parts.append(size if output.get("data") in (None, []) else _json_output(output))
     return head, parts
 
 

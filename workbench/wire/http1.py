@@ -9,7 +9,8 @@ import numpy as np
 
 from ..errors import FormatError, WrongProtocol
 from ..tensors import MAX_BYTES, Buffer
-from .session import Exchange, Outcome
+from .server_events import EventReader
+from .session import END, Exchange, Outcome
 
 JSON_LENGTH = b"inference-header-content-length"
 _CHUNK = 2**16
@@ -44,6 +45,8 @@ class Http1Session:
         self._parser = httptools.HttpResponseParser(self)
         self._scratch = np.empty(_CHUNK, np.uint8).data
         self._received = 0
+        self._reader: EventReader | None = None  # while a stream's body comes
+        self._events: list[bytes] = []
 
     @property
     def has_room(self) -> bool:
@@ -83,15 +86,34 @@ class Http1Session:
         else:
             exchange.answered = True
             self._parse(self._scratch[:count])
+        if self._reader is not None:
+            return self._stream_outcomes(exchange, self._reader)
         if not response.complete:
             return []
+        self._finish()
+        return [(exchange, response, True)]
+
+    def _finish(self) -> None:
         self.exchanges = ()
         self._response = Response()
+        self._reader = None
         self.usable = self._keep_alive and not self._unsent
-        return [(exchange, response, True)]
+
+    def _stream_outcomes(self, exchange: Exchange, reader: EventReader) -> list[Outcome]:
+        outcomes: list[Outcome] = [(exchange, event, False) for event in self._events]
+        if outcomes:
+            self._events = []
+            self._received = 0  # the limit is for one reply
+        if self._response.complete:
+            end = END if reader.between_events else FormatError("the stream ended in the middle of a reply.")
+            outcomes.append((exchange, end, True))
+            self._finish()
+        return outcomes
 
     def _closed_by_server(self) -> None:
         response = self._response
+        if self._reader is not None:  # also if its body has no framing, since a cut would then look like the end
+            raise ConnectionResetError("the connection was cut before the end of the stream")
         if self.expected:
             raise ConnectionResetError(f"the connection was cut with {self.expected} bytes of the reply to come")
         if not response.status or {b"content-length", b"transfer-encoding"} & response.headers.keys():
@@ -115,7 +137,7 @@ class Http1Session:
         if not response.complete:
             if self._received > (MAX_BYTES if response.status else 4 * _CHUNK):
                 raise FormatError("the reply is past the limit of 2 GiB, or its headers have no end.")
-            if response.status and b"content-length" in response.headers:
+            if response.status and b"content-length" in response.headers and self._reader is None:
                 self._reserve(int(response.headers[b"content-length"]))
 
     def _reserve(self, length: int) -> None:
@@ -139,9 +161,22 @@ class Http1Session:
         status = self._parser.get_status_code()
         self._response.status = status if status >= 200 else 0  # 1xx only announces the reply
         self._keep_alive = self._parser.should_keep_alive()
+        if status == 200 and self.exchanges[0].request.streams:
+            self._begin_stream(self._response.headers)
+
+    def _begin_stream(self, headers: dict[bytes, bytes]) -> None:
+        kind = headers.get(b"content-type", b"no content type").lower()
+        encoding = headers.get(b"content-encoding", b"identity")
+        if not kind.startswith(b"text/event-stream") or encoding != b"identity":
+            came = (kind if encoding == b"identity" else encoding).decode(errors="replace")
+            raise FormatError(f"expected a stream of events, got {came:.60}. A proxy must pass it on unchanged.")
+        self._reader = EventReader()
 
     def on_body(self, body: bytes) -> None:
-        self._response.body += body  # type: ignore[operator]
+        if self._reader is None:
+            self._response.body += body  # type: ignore[operator]
+        else:
+            self._events += self._reader.feed(body)
 
     def on_message_complete(self) -> None:
         self._response.complete = self._response.status > 0

@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Protocol, TypedDict
 
-from ..errors import WorkbenchError
+from ..errors import InputError, ModelError, WorkbenchError
 from ..tensors.description import Description, Step
+from .refusals import Restricted, Withheld
 
 LoadParameters = dict[str, str | bytes]  # "config": its JSON, and "file:1/model.onnx": that file's bytes
 
@@ -47,6 +48,7 @@ class Management:
 
     def __init__(self, wire: Asker) -> None:
         self._wire = wire
+        self._about: dict[str, Any] | None = None  # the server's metadata, once it has been read
 
     def live(self) -> bool:
         return bool(self._wire.ask("ServerLive").get("live"))
@@ -56,17 +58,32 @@ class Management:
         return bool(answer.get("ready"))
 
     def server_metadata(self, timeout: float | None = None) -> dict[str, Any]:
-        return self._wire.ask("ServerMetadata", timeout)
+        self._about = self._wire.ask("ServerMetadata", timeout)
+        return dict(self._about)
+
+    def offers(self, extension: str) -> bool | None:
+        """Whether the server has one of Triton's extensions to KServe v2. None if it does not say."""
+        try:
+            about = self.server_metadata() if self._about is None else self._about
+        except Restricted:  # only Triton refuses in this way
+            return True
+        except (Withheld, ModelError):
+            return None
+        return extension in (about["extensions"] or ()) if "extensions" in about else None
+
+    def require(self, extension: str, what: str) -> None:
+        if self.offers(extension) is False:
+            raise InputError(f"{what} needs Triton's {extension} extension, which this server does not offer.")
 
     def model_metadata(self, name: str, version: str = "", timeout: float | None = None) -> dict[str, Any]:
         answer = self._wire.ask("ModelMetadata", timeout, name=name, version=version)
-        for tensor in (*answer.get("inputs", ()), *answer.get("outputs", ())):
-            tensor["shape"] = [int(size) for size in tensor.get("shape", ())]  # gRPC's JSON form has them as text
+        for tensor in (*(answer.get("inputs") or ()), *(answer.get("outputs") or ())):
+            tensor["shape"] = [int(size) for size in tensor.get("shape") or ()]  # gRPC's JSON form has them as text
         return answer
 
     def versions(self, name: str, timeout: float | None = None) -> list[str]:
         """The versions of a model that are ready."""
-        return list(self.model_metadata(name, timeout=timeout).get("versions", ()))
+        return list(self.model_metadata(name, timeout=timeout).get("versions") or ())
 
     def describe(self, name: str, version: str = "", timeout: float | None = None) -> Description:
         answer = self._wire.ask("ModelConfig", timeout, name=name, version=version)
@@ -83,14 +100,20 @@ class Management:
 
     def repository_index(self, timeout: float | None = None) -> list[IndexEntry]:
         """The models that the server has a folder for. Uploaded ones are not among them."""
+        try:
+            entries = self._wire.ask("RepositoryIndex", timeout).get("models", ())
+        except Withheld:
+            if self._about is not None:  # otherwise the address or the token may be wrong
+                self.require("model_repository", "a list of the models")
+            raise
         return [
             IndexEntry(
                 name=str(entry.get("name", "")),
                 version=str(entry.get("version") or ""),
-                state=str(entry.get("state") or "NOT LOADED"),
+                state=str(entry.get("state") or "NOT LOADED").removeprefix("State."),  # as MLServer has it over gRPC
                 reason=str(entry.get("reason") or ""),
             )
-            for entry in self._wire.ask("RepositoryIndex", timeout).get("models", ())
+            for entry in entries
         ]
 
     def statistics(self, name: str = "", version: str = "", timeout: float | None = None) -> list[Statistics]:

@@ -19,6 +19,7 @@ from ..errors import (
 )
 from .address import Address
 from .http1 import Response
+from .server_events import EventReader
 
 _HINTS = {
     "Stub process": "The model's process has died; load the model again with client.load(name).",
@@ -28,17 +29,34 @@ _HINTS = {
     "Unable to open shared memory": "Shared memory needs a server on this machine (in Docker: --ipc=host).",
     "allow-client-shm": "Or connect without shared_memory=True.",
     "exceeds the maximum allowed": "For large requests and uploads, connect over gRPC.",
+    "decoupled transaction policy": "Use model.stream(...). bench needs its config: client.model(name, config=...).",
 }
 _RETRYABLE_HTTP = (408, 429, 502, 503, 504)
+_ABSENT_HTTP = (404, 405, 501)
 
 # gRPC's status codes
-CANCELLED, DEADLINE_EXCEEDED, PERMISSION_DENIED, UNIMPLEMENTED, UNAVAILABLE, UNAUTHENTICATED = 1, 4, 7, 12, 14, 16
+CANCELLED, DEADLINE_EXCEEDED, NOT_FOUND, PERMISSION_DENIED = 1, 4, 5, 7
+UNIMPLEMENTED, UNAVAILABLE, UNAUTHENTICATED = 12, 14, 16
 # What gRPC's own libraries say of a method that is not there, unless they say nothing.
 _NO_METHOD = re.compile(r"method not (found|implemented)|unknown (service|method)", re.IGNORECASE)
+# What other KServe v2 servers say of a model that is not there, with the status "not found".
+_NO_MODEL = re.compile(r"Model .*(not found|does not exist)")
+_RESTRICTED = re.compile(r"This (API|protocol) is restricted, expecting header '([^']*)'")
+
+
+class Withheld(ConnectError):
+    """The server, or a gateway before it, lacks this call or denies it. It may answer others."""
+
+
+class Restricted(Withheld):
+    """Triton keeps this call for holders of a header."""
 
 
 def from_message(message: str, retryable: bool = False) -> WorkbenchError:
     """The error for a message from Triton itself."""
+    restricted = _RESTRICTED.match(message)
+    if restricted:
+        return Restricted(f"the server restricts this call. Connect with headers={{{restricted[2]!r}: ...}}.")
     hints = [hint for sign, hint in _HINTS.items() if sign in message]
     text = " ".join([message.strip().rstrip(".") + ".", *hints])
     if re.match(r"Request for unknown model|requested model( version)? .*not available", message):
@@ -67,15 +85,25 @@ def page(address: Address, response: Response) -> str:
 def from_response(address: Address, response: Response) -> WorkbenchError:
     """The error for an HTTP reply that is not the answer, from Triton or from a proxy."""
     status = response.status
-    if status in (401, 403):
-        return ConnectError(f"{address.url} denies access: {page(address, response)} Check token= or headers=.")
-    try:
-        message = address.redact(str(json.loads(bytes(response.body))["error"]))
-    except (ValueError, LookupError, TypeError):
+    message = address.redact(_stated_error(bytes(response.body)))
+    if status in (401, 403) and not _RESTRICTED.match(message):
+        return Withheld(f"{address.url} denies access: {page(address, response)} Check token= or headers=.")
+    if not message:
         return _from_page(address, response)
+    if status == 404 and _NO_MODEL.match(message):
+        return NotFoundError(message.rstrip(".") + ".")
     if message == "Not Found":
         message += " (check the URL's base path)"
     return from_message(message, status in _RETRYABLE_HTTP)
+
+
+def _stated_error(body: bytes) -> str:
+    """The message in a server's JSON, or "". A stream that fails at once has that as its first event."""
+    events = EventReader().feed(body) if body.startswith(b"data:") else []
+    try:
+        return str(json.loads(events[0] if events else body)["error"])
+    except (ValueError, LookupError, TypeError):
+        return ""
 
 
 def _from_page(address: Address, response: Response) -> WorkbenchError:
@@ -89,7 +117,9 @@ def _from_page(address: Address, response: Response) -> WorkbenchError:
         message += " The request is larger than a proxy allows. Raise its limit, or connect over gRPC."
     if response.status in _RETRYABLE_HTTP:
         return UnavailableError(message)
-    return ModelError(message) if response.status in (413, 500) else ConnectError(message)
+    if response.status in _ABSENT_HTTP:
+        return Withheld(message)
+    return ModelError(message) if response.status in (413, 422, 500) else ConnectError(message)
 
 
 def from_status(address: Address, code: int, message: str) -> WorkbenchError:
@@ -99,10 +129,12 @@ def from_status(address: Address, code: int, message: str) -> WorkbenchError:
     if code == DEADLINE_EXCEEDED:
         return DeadlineError(f"{url} gave up waiting for the answer ({message or 'no reason given'}).")
     if code in (UNAUTHENTICATED, PERMISSION_DENIED):
-        return ConnectError(f"{url} denies access: {message}. Check token= or headers=.")
+        return Withheld(f"{url} denies access: {message}. Check token= or headers=.")
     if code == UNIMPLEMENTED and (not message or _NO_METHOD.search(message)):
         reason = message or "UNIMPLEMENTED"
-        return ConnectError(f"{url} does not offer this call ({reason}). Check the port and the scheme.")
+        return Withheld(f"{url} does not offer this call ({reason}). Check the port and the scheme.")
+    if (code == NOT_FOUND and _NO_MODEL.match(message)) or "mlserver.errors.ModelNotFound" in message:
+        return NotFoundError(message.rstrip(".") + ".")
     if code == CANCELLED and address.scheme != "mindspore":  # which reports every failure so
         return UnavailableError(f"{url} cancelled the request ({message or 'no reason given'}).")
     name = "CANCELLED" if code == CANCELLED else f"gRPC status {code}"

@@ -17,6 +17,7 @@ import numpy as np
 
 from ..errors import InputError, WorkbenchError
 from ..tensors.description import Description
+from ..tensors.signature import Signature
 from .address import Address
 from .management import IndexEntry, Management
 
@@ -41,6 +42,8 @@ class Call(NamedTuple):
     streams: bool = False  # whether it may have any number of replies
     all_outputs: tuple[str, ...] = ()  # those in the model's config
     placed: tuple[tuple[str, str, str, int, int], ...] = ()  # side, tensor, shared-memory region, offset, size
+    as_json: bool = False  # whether the server lacks HTTP's binary tensors
+    signature: Signature | None = None  # of a call that streams, since its replies over HTTP state no types
 
 
 class Reply(NamedTuple):
@@ -88,7 +91,7 @@ class Endpoint(Protocol[Prepared]):
     remote: bool  # whether the model runs outside this process and its workers
     in_flight: int  # how many requests `map` keeps going
     batch_rows: int | None  # the best batch size, where that is not the model's limit
-    management: Management | None  # the model's server, if it is a Triton
+    management: Management | None  # the model's server, if it speaks KServe v2
 
     def describe(self) -> Description:
         """The model as it is now."""

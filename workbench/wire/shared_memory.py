@@ -45,7 +45,9 @@ class SharedMemory:
         sizes = {name: tensors.wire_size(array, datatypes[name]) for name, array in arrays.items()}
         check_size(sum(sizes.values()))
         if call.streams:
-            self.wire.header(call, ())  # HTTP refuses it now, and not once it is started
+            self.wire.prepare(
+                call, arrays, datatypes
+            )  # HTTP refuses what it cannot carry now, and not once it is started
         return _Prepared(call, arrays, datatypes, sizes)
 
     def dispatcher(self, timeout: float) -> Dispatcher[_Prepared]:

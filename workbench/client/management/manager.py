@@ -21,6 +21,7 @@ from ...errors import (
     unknown,
 )
 from ...wire.management import IndexEntry, LoadParameters, Management
+from ...wire.refusals import Restricted
 from ...wire.seam import Service
 from .. import local_servers
 from ..local_servers import LocalServer
@@ -80,6 +81,8 @@ class Manager:
         """Note `about` and `last_index`, without failing: the server may not be up yet. Returns why it is not."""
         try:
             metadata = self.service.metadata(min(self.service.address.timeout, _LOOK_SECONDS))
+        except Restricted:
+            metadata = {"name": "triton", "version": "with restricted APIs"}
         except WorkbenchError as error:
             self.about = f"No answer when connecting: {error}"
             return error
