@@ -8,6 +8,7 @@ import zoo
 from conftest import after, interrupt
 
 import workbench as wb
+from workbench.wire.management import Management
 
 SOMETIMES = """
     import triton_python_backend_utils as pb
@@ -86,4 +87,14 @@ def test_regions_stay_few_through_timeouts_interrupts_and_growth(url, http):
         with pytest.raises(wb.DeadlineError):
             sleep.infer(0.5, timeout=0.05)  # the server still uses this one's region when the client closes
     assert most <= 16
+    assert regions(http) == 0
+
+
+def test_regions_stay_few_on_a_server_that_puts_their_release_off(http, monkeypatch):
+    """Triton 2.70 agrees to unregister a region that is in use, and holds it until the request has ended."""
+    with wb.connect(http.url, shared_memory=True) as client, monkeypatch.context() as patch:
+        patch.setattr(Management, "unregister_region", lambda *_, **__: None)
+        for size in range(1, 30):  # each outgrows the last one's region
+            assert echo(client, "FP32", np.ones(size * 1000)).sum() == size * 1000
+        assert 0 < regions(http) <= 9
     assert regions(http) == 0

@@ -60,7 +60,7 @@ class Regions:
         self._close_connections = close_connections
         self._idle: list[Region] = []
         self._live: set[str] = set()  # idle or in use
-        self._retired: set[str] = set()  # to be unregistered; the server refuses while a request uses one
+        self._retired: set[str] = set()  # to be unregistered; the server holds on to one that a request uses
         self._safe_to_release: bool | None = None
         for names in (self._live, self._retired):
             weakref.finalize(self, _unregister, server, names)
@@ -147,8 +147,16 @@ class Regions:
 
 def _unregister(server: Management, names: set[str]) -> None:
     """Try each once. Those that are left in `names` are still in use, or the server did not answer."""
+    accepted = set()
     for name in list(names):
         with contextlib.suppress(WorkbenchError):
-            with contextlib.suppress(ConnectionLost):  # the server has gone, and its regions with it
+            try:
                 server.unregister_region(name, timeout=2)
-            names.discard(name)
+                accepted.add(name)
+            except ConnectionLost:  # the server has gone, and its regions with it
+                names.discard(name)
+    if accepted:
+        # Where an older server refuses, a newer one agrees, and holds the region until its request has ended.
+        with contextlib.suppress(WorkbenchError):
+            accepted.difference_update(server.regions(timeout=2))
+        names.difference_update(accepted)

@@ -186,7 +186,7 @@ class Manager:
                 self.require_known_fields(name)
             except ConfigError as error:
                 raise error.about(f"model {name!r}") from None
-        with self._on_one_server(name):
+        with self._on_one_server(name), self._replacing_if_dead(name, timeout):
             if config is not None:
                 self.override(name, config, timeout)
             elif name in self.uploads:
@@ -194,6 +194,20 @@ class Manager:
             else:
                 self._load_from_files(name, timeout)
             self._resend_steps(name, timeout)
+
+    @contextlib.contextmanager
+    def _replacing_if_dead(self, name: str, timeout: float) -> Iterator[None]:
+        """Around a load. A newer server keeps an unchanged model even if its process has died, so unload that first."""
+        dead = False
+        with contextlib.suppress(WorkbenchError):  # its health may be closed to us
+            dead = not self.management.ready(name) and self.live_config(name) is not None
+        if not dead:
+            yield
+            return
+        ready = self.ready_models()
+        self.management.unload(name, timeout)
+        yield
+        self.revive_ensembles(ready - {name}, timeout)
 
     def override(self, name: str, config: Config, timeout: float = LOAD_SECONDS) -> None:
         """Load a model with a config in place of its own."""
