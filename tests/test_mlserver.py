@@ -196,4 +196,5 @@ def test_the_command_line(url):
 
     assert run("status")["server"]["name"] == "mlserver"
     assert "[[0.5, 0.25, 1.0, 1.0]]" in json.dumps(run("infer", "inverse", "--values", "[[2, 4, 1, 1]]"))
+    assert "102.0" in json.dumps(run("infer", "double", "--version", "v1.10.0", "--values", "[[1, 1, 1, 1]]"))
     assert run("bench", "centre", "--requests", "5")

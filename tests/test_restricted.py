@@ -6,8 +6,10 @@ import functools
 import numpy as np
 import pytest
 import zoo
+from typer.testing import CliRunner
 
 import workbench as wb
+from workbench import cli
 from workbench.server import process
 
 ROWS = np.arange(20, 820, dtype=np.float32).reshape(-1, 4)
@@ -83,6 +85,11 @@ def test_what_is_restricted_names_the_header(client):
         assert not isinstance(caught.value, wb.UnavailableError)
     with pytest.raises(wb.NotFoundError, match="dubble"):
         client["dubble"]
+
+
+def test_status_shows_what_it_may(url):
+    result = CliRunner().invoke(cli.app, ["status", url], catch_exceptions=False)
+    assert (result.exit_code, "is ready" in result.stdout, "models are not listed" in result.stdout) == (0, True, True)
 
 
 def test_with_metadata_and_health_restricted_a_config_is_enough(closed_url, repository):

@@ -13,6 +13,7 @@ import typer
 import workbench as wb
 
 from .._helpers import files
+from ..wire.refusals import Restricted, Withheld
 from .common import Json, Overwrite, numbers, shapes, show
 
 if TYPE_CHECKING:
@@ -24,7 +25,9 @@ Url = Annotated[
 Name = Annotated[str, typer.Argument(help="A served model's name, a mindspore:// URL, or a model file to run here.")]
 Inputs = Annotated[list[str] | None, typer.Argument(help="Input files in order, or as NAME=FILE.")]
 Timeout = Annotated[float, typer.Option(help="Seconds for each request.")]
-ConfigFile = Annotated[Path | None, typer.Option("--config", help="A config.pbtxt for a MindSpore or local model.")]
+ConfigFile = Annotated[
+    Path | None, typer.Option("--config", help="A config.pbtxt for a local model, or for a server that gives none.")
+]
 Shapes = Annotated[
     list[str] | None,
     typer.Option("--shape", help="A row's shape, where the input is made up or its file has none: NAME:3,224,224."),
@@ -40,16 +43,21 @@ def _connect(url: str | None, timeout: float, **options: Any) -> "wb.Client":
 
 @contextlib.contextmanager
 def _model(
-    name: str, url: str | None, version: int | None, timeout: float, config: Path | None, workers: int | None
+    name: str, url: str | None, version: str | None, timeout: float, config: Path | None, workers: int | None
 ) -> Iterator["wb.Model"]:
     options: dict[str, Any] = {"config": wb.Config.read(config)} if config else {}
     path = Path(name)
     if "://" not in name and not url and (path.is_file() or len(path.parts) > 1):
-        with wb.local(path, workers, version=version, timeout=timeout, **options) as model:
+        if version is not None and not version.isdecimal():
+            raise wb.InputError(f"a local model's version is a whole number, got {version!r}.")
+        with wb.local(path, workers, version=int(version) if version else None, timeout=timeout, **options) as model:
             yield model
     else:
         with _connect(name if "://" in name else url, timeout, **options) as client:
-            yield client.model(None if "://" in name or client.url.startswith("mindspore") else name, version)
+            if client.url.startswith("mindspore"):
+                yield client.model(None, version)
+            else:
+                yield client.model(None if "://" in name else name, version, **options)
 
 
 def _read(inputs: list[str], model: "wb.Model", **options: Any) -> Mapping[str, Sized]:
@@ -68,12 +76,16 @@ def status(
 ) -> None:
     """Show a server and its models. The exit status is 1 if it is not ready."""
     with _connect(server or url, timeout) as client:
-        data = {"url": client.url, "server": client.metadata(), "live": client.live(), "ready": client.ready()}
-        show(
-            as_json,
-            data | {"models": client.index()},
-            f"{client}\nThe server is {'' if data['ready'] else 'NOT '}ready.",
-        )
+        data: dict[str, object] = {"url": client.url, "server": None, "models": None}
+        with contextlib.suppress(Restricted):
+            data["server"] = client.metadata()
+        data |= {"live": client.live(), "ready": client.ready()}
+        lines = [str(client), f"The server is {'' if data['ready'] else 'NOT '}ready."]
+        try:
+            data["models"] = client.index()
+        except (Withheld, wb.InputError) as error:
+            lines.append(f"Its models are not listed: {error}")
+        show(as_json, data, "\n".join(lines))
     raise typer.Exit(0 if data["ready"] else 1)
 
 
@@ -94,7 +106,7 @@ def infer(
     digit: Annotated[bool, typer.Option("--digit", help="Images: redraw a photographed digit as MNIST's are.")] = False,
     mean: Annotated[str | None, typer.Option(help="Images: subtract this from values of 0 to 1; or R,G,B.")] = None,
     std: Annotated[str | None, typer.Option(help="Images: then divide by this; or R,G,B.")] = None,
-    version: int | None = None,
+    version: str | None = None,
     config: ConfigFile = None,
     out: Annotated[
         str | None,
@@ -153,7 +165,7 @@ def bench(
     ] = None,
     requests: int | None = None,
     shape: Shapes = None,
-    version: int | None = None,
+    version: str | None = None,
     config: ConfigFile = None,
     p99_ms: Annotated[float | None, typer.Option(help="Fail unless the p99 is shown to be within this.")] = None,
     baseline: Annotated[

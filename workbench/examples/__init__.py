@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._helpers import files
 from ..client import connecting
@@ -33,6 +33,9 @@ from .building import build, repository
 from .environment import credentials
 from .hub import MINILM, minilm
 from .samples import digits, path, sentences, shipped
+
+if TYPE_CHECKING:
+    from ..config.model_config import Config
 
 __all__ = [
     "MINILM",
@@ -102,14 +105,14 @@ def tokenize(texts: Sequence[str]) -> dict[str, list[list[int]]]:
 class _LeNetOnly(Client):
     """A client of examples that lacked MiniLM when it connected. Asking for a text model tries to get it again."""
 
-    def model(self, name: str | None = None, version: int | str | None = None) -> Model:
+    def model(self, name: str | None = None, version: int | str | None = None, config: Config | None = None) -> Model:
         if name in building.TEXT_MODELS and not self.ready(name):
             try:
                 building.add_text_models(self.server.repository if self.server else building.with_lenet())
             except (SetupError, FileError) as error:
                 raise error.about(f"the example {name!r} is missing") from None
             self.load("embed")  # and with it, its steps
-        return super().model(name, version)
+        return super().model(name, version, config)
 
 
 def _load_text_models(server: LocalServer) -> None:
