@@ -11,6 +11,8 @@ import nbclient
 import nbformat
 import pytest
 
+pytestmark = pytest.mark.usefixtures("own_triton")
+
 ROOT = Path(__file__).parents[1]
 # Libraries that load compiled code by the platform's name are imported first.
 AS_MACOS = """

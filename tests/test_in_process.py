@@ -94,6 +94,7 @@ def test_inspect_names_each_tensor_and_keeps_those_before_a_failure(triton):
         "y": [2, 3, 4, 5],
         "double_y": [4, 6, 8, 10],
     }
+    assert list(triton["chain"].inspect(X[0])) == ["x", "y", "double_y"]
     with pytest.raises(wb.ModelError, match=r"model 'chain': step 'double'.*unlucky") as error:
         triton["chain"].inspect(X[2])
     assert error.value.partial["y"].tolist() == [[10, 11, 12, 13]]

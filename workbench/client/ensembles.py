@@ -85,7 +85,7 @@ class Walk:
             given = {key: tensors[name] for key, name in step.input_map.items() if name in tensors}
             with contextlib.closing(_replies(step, caller, given, call, deadline)) as replies:
                 for outputs in replies:
-                    made = {name: outputs[key] for key, name in step.output_map.items() if key in outputs}
+                    made = {step.output_map[key]: array for key, array in outputs.items() if key in step.output_map}
                     if seen is not None:
                         seen.update(made)
                     yield from from_step(place + 1, tensors | made)
