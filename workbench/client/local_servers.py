@@ -19,6 +19,7 @@ class LocalServer(Protocol):
     ports: tuple[int, ...]
     http_url: str
     grpc_url: str
+    metrics_url: str
 
     @property
     def running(self) -> bool: ...

@@ -21,12 +21,14 @@ from ..errors import InputError, WorkbenchError, check_options, positive
 from . import cluster
 from .counters import Figures, Meter
 from .load import Columns, Load, Records, check_concurrency, drive, resend_stalled, warm_up
+from .resources import Sampler
 from .run import Run
 from .workload import OPTIONS, Workload
 
 _SHORTEST = 1.5  # seconds, for a run that stops by itself
 LONGEST = 15.0
 LONGEST_UNTIL = 60.0  # while `until` is not true
+_AFTER_INTERRUPT = 0.3  # how long the server may take to give its figures then
 _SHARED = 5.0  # the default with an executor
 
 
@@ -45,6 +47,7 @@ def bench(
     max_in_flight: int | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     executor: object = None,
+    metrics_url: str | None = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Run:
@@ -66,6 +69,8 @@ def bench(
         shapes: For made-up input, the shape of one row by input name, such as `{"x": [3, 224, 224]}`. By
             default, the model's own.
         executor: A Dask client or a process pool whose workers share the load. By default, this process sends it.
+        metrics_url: Triton's Prometheus metrics, such as "http://host:8002/metrics", for `run.resources`. By default,
+            those of a server that this process started.
         progress: Whether to show a bar. By default, in a terminal or a notebook.
         **options: `pad`, `timeout` (seconds), `outputs`, `parameters` and `priority`, as in `map`.
     """
@@ -86,11 +91,13 @@ def bench(
         most = max_in_flight or (256 if endpoint.remote else 2 * endpoint.in_flight)
         load = Load(int(most if rate else concurrency or 1), rate and float(rate), poisson, duration, requests)
         workload = Workload(model, data, batch_size, shapes, **options)
+        sampler = Sampler(model, metrics_url)
         if executor is not None:
             load.duration = duration or (None if requests else _SHARED)
             recipe = {"data": workload.data, "batch_size": batch_size, "shapes": shapes, **options}
-            shares, figures = cluster.spread(executor, model, recipe, load, warmup, progress)
-            return make_run(workload, load, shares, *figures)
+            with sampler:
+                shares, figures = cluster.spread(executor, model, recipe, load, warmup, progress)
+            return sampler.add_to(make_run(workload, load, shares, *figures))
         with (
             contextlib.closing(workload.dispatcher()) as dispatcher,
             Progress(model.name, requests, "requests", progress) as bar,
@@ -98,16 +105,18 @@ def bench(
             if warm_up(workload, dispatcher, load, warmup).interrupted:
                 return make_run(workload, load, [Records(interrupted=True)], {})
             meter = Meter(workload.caller)
-            records = drive(workload, dispatcher, load, _Watcher(workload, load, bar, until))
+            with sampler:
+                records = drive(workload, dispatcher, load, _Watcher(workload, load, bar, until))
             figures = Figures({})
             try:
                 # Before the dispatcher gives its connections back: behind a proxy, they may lead to other replicas.
-                if not records.interrupted:
-                    figures = meter.figures(len(records.error), records.answered)
-                    resend_stalled(workload, dispatcher, records, load.concurrency)
+                if records.interrupted:
+                    meter.timeout = _AFTER_INTERRUPT
+                figures = meter.figures(len(records.error) + dispatcher.pending, records.answered)
+                resend_stalled(workload, dispatcher, records, load.concurrency)
             except KeyboardInterrupt:
                 records.interrupted = True
-        return make_run(workload, load, [records], *figures)
+        return sampler.add_to(make_run(workload, load, [records], *figures))
     except WorkbenchError as error:
         raise error.about(f"model {model.name!r}") from None
 

@@ -38,6 +38,7 @@ class Meter:
     """Reads the counters of a model and its steps when it is made, and again in `figures`."""
 
     def __init__(self, caller: Caller) -> None:
+        self.timeout: float = _TIMEOUT  # seconds, for each reading
         self._caller = caller
         self._steps = [step.model for step, _ in _steps(caller)]
         self._readings: list[Counter[str]] = []  # of the model itself, oldest first
@@ -50,7 +51,7 @@ class Meter:
             return {}
 
         def read(name: str, version: str = "") -> Counter[str]:
-            return sum((each.counts for each in management.statistics(name, version, _TIMEOUT)), Counter())
+            return sum((each.counts for each in management.statistics(name, version, self.timeout)), Counter())
 
         try:
             self._readings += [read(endpoint.name, endpoint.version) for _ in range(_READINGS)]

@@ -12,7 +12,7 @@ import numpy as np
 from .._helpers.display import Part, Shown, Table, number
 from .._helpers.files import StrPath
 from ..errors import names_misspelt_options
-from . import storage
+from . import resources, storage
 from .explain import sentences
 from .measurements import Measurements, percent_of
 
@@ -37,6 +37,17 @@ class Run(Measurements, Shown):
             self.columns | {"error": errors, "ok": self._ok, "rows": np.int32(self.batch_size)}, copy=False
         )
 
+    @property
+    def resources(self) -> pd.DataFrame:
+        """The server's machine over the run's seconds: CPU and memory, and each GPU's use, memory and power.
+
+        It is empty unless this process started the server, or `bench` had `metrics_url=`.
+        """
+        import pandas as pd
+
+        samples = {"time_s": [], **self.facts.get("resources", {})}
+        return pd.DataFrame(samples, dtype=float).set_index("time_s")
+
     def summary(self) -> dict[str, object]:
         """The figures as plain values."""
         percentiles = {f"p{percent}_ms": self.percentile(percent) for percent in (50, 90, 95, 99)}
@@ -55,12 +66,13 @@ class Run(Measurements, Shown):
             **stages,
             "server_batch": self.server.get("batch_size", math.nan),
             "cache_hit_rate": max(self.cache_hit_rates.values(), default=math.nan),
+            **resources.summary(self),
             "flags": ", ".join(self.flags),
         }
 
     def explain(self) -> str:
         """What the figures mean, in a few sentences."""
-        return " ".join(sentences(self))
+        return " ".join([*sentences(self), *resources.sentences(self)])
 
     @names_misspelt_options
     def plot(self, ax: Axes | None = None) -> Axes:

@@ -74,6 +74,7 @@ class Server(Shown):
         self.ports = tuple(ports)
         self.http_url = f"http://127.0.0.1:{ports[0]}"
         self.grpc_url = f"grpc://127.0.0.1:{ports[1]}"
+        self.metrics_url = f"http://127.0.0.1:{ports[2]}/metrics"
         self.models: list[str] = []
         self._in_with_block = False
         self._owner = os.getpid()
@@ -105,7 +106,9 @@ class Server(Shown):
             f"--http-port={self.ports[0]}",
             "--grpc-address=127.0.0.1",
             f"--grpc-port={self.ports[1]}",
-            "--allow-metrics=false",
+            "--metrics-address=127.0.0.1",
+            f"--metrics-port={self.ports[2]}",
+            "--metrics-interval-ms=100",  # the server also waits half of this as it exits
             "--exit-on-error=false",
             "--strict-readiness=false",
             "--exit-timeout-secs=0",  # the guard unloads the models first
@@ -288,7 +291,7 @@ def serve(
     triton = installed.find(executable)
     with _starting.lock, os_errors("serve", path):
         chosen = loadable.choose(path, models)
-        wanted = [http_port, grpc_port]
+        wanted = [http_port, grpc_port, None]
         for earlier in [server for server in _started() if server.repository == path and not server._in_with_block]:
             earlier.stop()
             with contextlib.suppress(SetupError):
