@@ -37,6 +37,7 @@ def ensembles(tmp_path_factory, repository):
 
     add("pinned", ["add", "double"], pin_and_reverse, wires={"double.x": "y"})
     add("nested", ["chain", "scale"], wires={"scale.x": "double_y"})
+    add("fork", ["add", "double"])
     add("squares", ["count", "square"])
     add("told", ["double", "about"], wires={"about.x": "y"})
     steps = [
@@ -103,6 +104,18 @@ def test_inspect_names_each_tensor_and_keeps_those_before_a_failure(triton):
         triton["double"].inspect(X)
 
 
+def test_a_step_that_leads_to_no_wanted_output_is_not_run(triton, here):
+    for client in (triton, here):
+        assert client["fork"].infer([13] * 4, outputs="y")["y"].tolist() == [[15] * 4]
+
+
+def test_lint_warns_of_a_step_that_would_reorder_a_stream(ensembles, tmp_path):
+    repo = wb.Repository(shutil.copytree(ensembles, tmp_path / "models"))
+    assert "pass each other" not in repr(wb.lint(repo))
+    repo.add("square", instances=2, overwrite=True)
+    assert "'square' follows a stream" in repr(wb.lint(repo))
+
+
 def test_a_decoupled_step_makes_a_stream(triton, here):
     for client in (triton, here):
         assert [reply["square"].item() for reply in client["squares"].stream(4)] == [0, 1, 4, 9]
@@ -155,12 +168,16 @@ def test_loading_reaches_the_ensembles_and_a_failed_load_changes_nothing(repo, t
 
         other = wb.Repository(shutil.copytree(repo, tmp_path / "other"))
         with pytest.raises(wb.ExistsError, match="steps=False"):
-            client.upload(other.path / "outer", "second")
-        assert client.upload(other.path / "outer", "second", steps=False).infer(X)["y"][0, 0] == 10
+            client.upload(other.path / "outer")
+        shared = client.upload(other.path / "outer", "shared", steps=False)
+        apart = client.upload(other.path / "outer", "apart")
         client.unload("add")
-        assert not list(client)
+        assert list(client) == ["apart", "apart.add"]
         with pytest.raises(wb.NotFoundError, match=r"client\.load"):
             outer.infer(X)
+        repo.add("add", zoo.adder(tmp_path / "add.onnx", 100))
+        client.load("add")
+        assert [model.infer(X)["y"][0, 0] for model in (outer, shared, apart)] == [100, 100, 10]
 
 
 def test_a_reload_during_a_map_mixes_no_rows(repo):

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import workbench as wb
+from workbench.client.reloads import alike
 
 DATA = np.arange(400, dtype=np.float32).reshape(100, 4)
 
@@ -212,3 +213,9 @@ def test_a_few_long_rows_do_not_make_the_short_ones_of_their_batch_long():
     model = memory.model(note, dims=[-1])[0]
     assert [row.tolist() for row in model.map(rows, pad=0, trim="y")["y"]] == rows
     assert sorted(shapes) == [(2, 400), (6, 10)]
+
+
+def test_a_large_column_does_not_hide_a_change_in_a_small_one():
+    before = {"y": np.array([[1e6, 0.25], [1e6, 0.5]], np.float32)}
+    assert alike(before, {"y": before["y"] * np.float32(1 + 1e-6)})
+    assert not alike(before, {"y": before["y"] + np.float32([0, 0.1])})

@@ -241,7 +241,7 @@ def test_the_server_is_on_loopback_and_has_a_gpu_only_where_wanted(repo, tmp_pat
         return yaml.safe_load((package.path / "compose.yaml").read_text())["services"]["triton"]
 
     add_onnx(repo)
-    assert service()["ports"] == [f"${{TRITON_BIND:-127.0.0.1}}:{port}:{port}" for port in (8000, 8001)]
+    assert service()["ports"] == [f"${{TRITON_BIND:-127.0.0.1}}:{port}:{port}" for port in (8000, 8001, 8002)]
     assert "deploy" not in service() and "deploy" in service(gpus=True)
     add_onnx(repo, "fast", gpus=True)
     assert service()["deploy"]["resources"]["reservations"]["devices"][0]["driver"] == "nvidia"

@@ -1,7 +1,6 @@
 """A Triton that keeps some of its APIs for holders of a header."""
 
 import contextlib
-import functools
 
 import numpy as np
 import pytest
@@ -10,7 +9,6 @@ from typer.testing import CliRunner
 
 import workbench as wb
 from workbench import cli
-from workbench.server import process
 
 ROWS = np.arange(20, 820, dtype=np.float32).reshape(-1, 4)
 MANAGEMENT = "model-config,statistics,model-repository,shared-memory"
@@ -19,10 +17,7 @@ MANAGEMENT = "model-config,statistics,model-repository,shared-memory"
 @contextlib.contextmanager
 def serve(repository, apis, models):
     flags = [f"--http-restricted-api={apis}:key=open", f"--grpc-restricted-protocol={apis}:key=open"]
-    with pytest.MonkeyPatch.context() as patch:  # the start-up asks the server what it has loaded
-        patch.setattr(process, "Address", functools.partial(process.Address, headers={"key": "open"}))
-        running = wb.serve(repository, models=models, arguments=[*zoo.FAST, *flags])
-    with running:
+    with wb.serve(repository, models=models, arguments=[*zoo.FAST, *flags]) as running:
         yield running
 
 

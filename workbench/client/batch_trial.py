@@ -23,7 +23,7 @@ FEW_ROWS = 16  # a trial would take more requests than it saves
 _LONE_ROWS = 8
 _MOST_ROWS = 512
 _LONG_SECONDS = 0.2  # a request that takes this long gains little from more rows
-_TOLERANCE = 1e-4  # of an output's largest value
+_TOLERANCE = 1e-4  # of a column's largest value
 
 
 class Sizes(NamedTuple):
@@ -81,4 +81,11 @@ def _part(arrays: Arrays, start: int, stop: int) -> Arrays:
 def _same_answers(alone: list[Arrays], together: Arrays, size: int) -> bool:
     if any(array.shape[:1] != (size,) for array in together.values()):
         return False
-    return all(alike(row, _part(together, place, place + 1), _TOLERANCE) for place, row in enumerate(alone[:size]))
+    if any(row.keys() != together.keys() for row in alone):
+        return False
+    if any(row[name].shape != (1, *array.shape[1:]) for row in alone for name, array in together.items()):
+        return False
+    # The rows that this batch lacks stand in for themselves, and help to give each column its scale.
+    lone = {name: np.concatenate([row[name] for row in alone]) for name in together}
+    joined = {name: np.concatenate([together[name][: len(alone)], lone[name][size:]]) for name in together}
+    return alike(lone, joined, _TOLERANCE)

@@ -64,6 +64,18 @@ class Walk:
     def callers(self) -> list[Caller]:
         return [caller for _, caller in self._steps]
 
+    def _needed_for(self, outputs: Sequence[str]) -> list[tuple[Step, Caller]]:
+        """Triton leaves out the steps that lead to none of the outputs that were asked for."""
+        if not outputs:
+            return self._steps
+        wanted = set(outputs)
+        needed = []
+        for step, caller in reversed(self._steps):
+            if wanted.intersection(step.gives):
+                wanted.update(step.takes)
+                needed.append((step, caller))
+        return needed[::-1]
+
     def run(
         self, call: Call, arrays: Arrays, timeout: float, seen: Arrays | None = None
     ) -> Generator[Arrays, None, None]:
@@ -73,15 +85,19 @@ class Walk:
         """
         left_out = self._inputs - arrays.keys()  # optional ones
         deadline = time.monotonic() + timeout
+        steps = self._needed_for(call.outputs)
 
         def from_step(place: int, tensors: Arrays) -> Generator[Arrays, None, None]:
-            if place == len(self._steps):
+            if place == len(steps):
                 yield tensors
                 return
-            step, caller = self._steps[place]
+            step, caller = steps[place]
             if any(name not in tensors and name not in left_out for name in step.takes):
                 yield from from_step(place + 1, tensors)  # a stream's reply lacked an output
                 return
+            for key, name in step.input_map.items():
+                if name in left_out and not caller.signature.inputs[key].optional:
+                    raise InputError(f"input {name!r} is missing, and the step {step.model!r} needs it.")
             given = {key: tensors[name] for key, name in step.input_map.items() if name in tensors}
             with contextlib.closing(_replies(step, caller, given, call, deadline)) as replies:
                 for outputs in replies:
@@ -130,6 +146,11 @@ def _replies(step: Step, caller: Caller, given: Arrays, call: Call, deadline: fl
 
 def _prepare(caller: Caller, call: Call, given: Arrays) -> object:
     signature = caller.signature
+    rows = max(
+        (len(array) for name, array in given.items() if array.ndim == len(signature.inputs[name].shape)), default=0
+    )
+    if signature.batching and rows > signature.max_batch_size:
+        raise ModelError(f"it is given {rows} rows, and its max_batch_size is {signature.max_batch_size}. Send fewer.")
     try:
         caller.require_fitting(call)
         arrays, _ = signature.fit([{key: without_lone_batch(given[key], signature.inputs[key]) for key in given}])

@@ -20,7 +20,7 @@ from .batch import Batch
 from .caller import Caller
 
 _COUNTER_LAGS = (0.0005, 0.005, 0.02)  # seconds to wait, since Triton counts a request just after it has answered it
-_TOLERANCE = 1e-3  # of an output's largest value, for arithmetic that varies with the batch that a row is run in
+_TOLERANCE = 1e-3  # of a column's largest value, for arithmetic that varies with the batch that a row is run in
 
 
 class ReloadWatch:
@@ -131,5 +131,8 @@ def alike(first: Arrays, second: Arrays, tolerance: float = _TOLERANCE) -> bool:
 def _close(first: np.ndarray, second: np.ndarray, tolerance: float) -> bool:
     if first.shape != second.shape or first.dtype.kind != "f":
         return np.array_equal(first, second)
-    largest = float(np.abs(first[np.isfinite(first)]).max(initial=0))
-    return np.allclose(first, second, rtol=0, atol=tolerance * largest, equal_nan=True)
+    # Each column has its own scale, since an id or a price may stand beside a score.
+    sizes = np.where(np.isfinite(first), np.abs(first), 0).astype(np.float64)
+    least = 0.01 * min(sizes.max(initial=0), 1)  # a column of nothing but rounding errors has none
+    scales = sizes.max(axis=0, initial=least) if first.ndim else sizes
+    return bool(np.isclose(first, second, rtol=0, atol=tolerance * scales, equal_nan=True).all())

@@ -29,7 +29,8 @@ def wire(
     builder.add_outputs(outputs)
 
     _check_connected(builder.proto)
-    fault = next(addons.lint().ensemble_faults(builder.proto, {step.name: step for step in steps}), None)
+    faults = addons.lint().ensemble_faults(builder.proto, {step.name: step for step in steps})
+    fault = next((fault for fault in faults if fault.severity == "error"), None)
     if fault is not None:
         raise ConfigError(f"{fault.problem} {fault.fix}")
     return builder.proto

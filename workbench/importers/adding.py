@@ -247,7 +247,8 @@ class Addition:
         return bool(dropped) or new.max_batch_size < old.max_batch_size or _has_other_tensors(new, old)
 
     def _note_misfit(self, ensemble: ModelConfig, new: Config) -> None:
-        fault = next(repository_rules.ensemble_faults(ensemble, {new.name: new.proto}), None)
+        faults = repository_rules.ensemble_faults(ensemble, {new.name: new.proto})
+        fault = next((fault for fault in faults if fault.severity == "error"), None)
         if fault is not None:
             self.notes.append(
                 f"the ensemble {ensemble.name!r} will not load with it. {fault.problem} "

@@ -42,12 +42,13 @@ class InProcessClient(Client):
 
     @names_misspelt_options
     def load(self, name: str, config: Config | None = None, timeout: float = LOAD_SECONDS) -> Model:
-        return self._load(name, config, {}, steps_too=True)
+        return self._load(name, config, {}, "", steps_too=True)
 
-    def _load(self, name: str, config: Config | None, folders: dict[str, Path], steps_too: bool) -> Model:
+    def _load(self, name: str, config: Config | None, folders: dict[str, Path], prefix: str, steps_too: bool) -> Model:
         before = self._service.settings
         settings = self._service.settings = copy.copy(before)
         settings.uploads = before.uploads | folders
+        settings.prefixes = before.prefixes | dict.fromkeys(folders, prefix)
         settings.configs = {other: old for other, old in before.configs.items() if other not in (name, *folders)}
         if config is not None:
             settings.configs[name] = config
@@ -78,7 +79,8 @@ class InProcessClient(Client):
     ) -> Model:
         path = files.local_path(folder).resolve()
         name = name or path.name
-        folders = _steps_beside(path, {}) if steps else {}
+        prefix = "" if name == path.name else f"{name}."  # so that a renamed ensemble shares no step with the original
+        folders = {prefix + step: beside for step, beside in _steps_beside(path, {}).items()} if steps else {}
         known = self._service.folders()
         taken = [step for step in folders if step in known and known[step].resolve() != folders[step].resolve()]
         if taken and not overwrite:
@@ -88,7 +90,7 @@ class InProcessClient(Client):
             )
         if not layout.is_model(path):
             raise FileError(f"{path} is not a model's folder, with a config.pbtxt and versions.")
-        return self._load(name, None, folders | {name: path}, steps_too=bool(folders))
+        return self._load(name, None, folders | {name: path}, prefix if steps else "", steps_too=bool(folders))
 
     @property
     def tritonclient(self) -> Any:

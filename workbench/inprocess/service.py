@@ -41,6 +41,7 @@ class Settings:
     workers: int | None = None  # of each model; by default, its config's instances
     threads: int | None = None
     uploads: dict[str, Path] = field(default_factory=dict)  # the folders of models from elsewhere
+    prefixes: dict[str, str] = field(default_factory=dict)  # for each of those, what its steps' names begin with here
     configs: dict[str, Config] = field(default_factory=dict)  # those that stand in for a model's own
 
 
@@ -62,6 +63,7 @@ class InProcess(Service):
         self.address = _Here("local", settings.root.name, 0, timeout=settings.timeout)
         self._loaded: dict[str, _Loaded] = {}
         self._failures: dict[str, str] = {}
+        self._waiting: dict[str, list[str]] = {}  # for each model that was unloaded, the ensembles that went with it
         self._on_demand = False
         self._lock = threading.RLock()
         forks.watch(self)
@@ -100,6 +102,19 @@ class InProcess(Service):
             self._loaded |= fresh
             self._failures = {other: reason for other, reason in self._failures.items() if other not in fresh}
             _close(replaced)
+            for step in fresh.keys() & self._waiting.keys():
+                self._revive(self._waiting.pop(step))
+
+    def _revive(self, ensembles: list[str]) -> None:
+        """As on Triton, an ensemble that went down with a step is back once all of its steps are."""
+        for name in ensembles:
+            with contextlib.suppress(WorkbenchError):
+                steps = self._config(name, self.folders()[name]).ensemble_scheduling.step
+                missing = [step.model_name for step in steps if step.model_name not in self._loaded]
+                if missing:
+                    self._waiting.setdefault(missing[0], []).append(name)
+                else:
+                    self.load(name, steps_too=False)
 
     def _around(self, names: Mapping[str, object]) -> list[str]:
         """The loaded ensembles that use these models, the inner ones first."""
@@ -157,7 +172,12 @@ class InProcess(Service):
             raise ConfigError(f"{errors[0].file.name}, line {errors[0].line}: {errors[0].message}")
         if config is None:
             config = Config.read(folder) if (folder / "config.pbtxt").is_file() else Config()
-        return config.replace(name=name)
+        config = config.replace(name=name)
+        for step in config.proto.ensemble_scheduling.step:
+            own = self.settings.prefixes.get(name, "") + step.model_name
+            if own in self.settings.uploads:
+                step.model_name = own
+        return config
 
     def unload(self, name: str) -> None:
         """The ensembles that use it go too."""
@@ -166,6 +186,8 @@ class InProcess(Service):
                 raise unknown("model", name, self.folders())
             gone = [name, *self._around({name: None})]
             _close({other: self._loaded.pop(other) for other in gone if other in self._loaded})
+            self._waiting = {step: [each for each in around if each != name] for step, around in self._waiting.items()}
+            self._waiting.setdefault(name, []).extend(gone[1:])
             self._failures.pop(name, None)
             self.settings.uploads.pop(name, None)
             self.settings.configs.pop(name, None)

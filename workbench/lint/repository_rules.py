@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tritonclient.grpc.model_config_pb2 import ModelConfig
 
 from ..config.faults import Fault, Faults
-from ..config.fields import Tensor, model_dims, type_name
+from ..config.fields import Tensor, backend, model_dims, type_name
 from ..errors import nearest
 
 Models = Mapping[str, ModelConfig | None]  # by name, with None for a config that does not parse
@@ -117,6 +117,14 @@ def _decoupled(name: str, models: Models, seen: frozenset[str] = frozenset()) ->
     return any(_decoupled(step.model_name, models, seen | {name}) for step in model.ensemble_scheduling.step)
 
 
+def _may_reorder(model: ModelConfig | None) -> bool:
+    if model is None or model.dynamic_batching.preserve_ordering:
+        return False
+    default = 2 if backend(model) == "onnxruntime" else 1  # on the CPU
+    counts = [group.count or (1 if group.kind == group.KIND_GPU else default) for group in model.instance_group]
+    return sum(counts or [default]) > 1
+
+
 def _streams(proto: ModelConfig, models: Models) -> Faults:
     """Each decoupled step starts a stream of its own, and a step can draw on only one."""
     stream = {tensor.name: 0 for tensor in proto.input}
@@ -132,6 +140,10 @@ def _streams(proto: ModelConfig, models: Models) -> Faults:
             if len(sources) > 1:
                 problem = f"The step {step.model_name!r} receives inputs from different decoupled models."
                 yield Fault(f"ensemble_scheduling.step[{index}]", problem, fix)
+            if any(sources) and _may_reorder(models.get(step.model_name)):
+                problem = f"{step.model_name!r} follows a stream, and its instances let replies pass each other."
+                advice = "Give it instances=1, or dynamic_batching with preserve_ordering."
+                yield Fault(f"ensemble_scheduling.step[{index}]", problem, advice, "warning")
             label = index + 1 if _decoupled(step.model_name, models) else max(sources, default=0)
             stream |= dict.fromkeys(step.output_map.values(), label)
     if len({stream[tensor.name] for tensor in proto.output if tensor.name in stream}) > 1:

@@ -58,6 +58,7 @@ _EXITED = "workbench: the server exited"
 _PATH_OPTION = re.compile(
     r"(--(?:[\w-]+-(?:file|directory|repository|store|cert|key)[=\0]|trace-config[=\0]triton,file=))([^\0:]+)(?=\0|$)"
 )
+_RESTRICTION = re.compile(r"--http-restricted-api[=\0][\w,-]+:([^=\0]+)=([^\0]*)")  # a header, and its value
 
 
 class Server(Shown):
@@ -127,7 +128,8 @@ class Server(Shown):
                 start_new_session=True,  # out of reach of the notebook's interrupts
             )
         local_servers.started.append(self)
-        with contextlib.closing(Triton(Address("http", "127.0.0.1", self.ports[0], timeout=5))) as triton:
+        keys = dict(_RESTRICTION.findall("\0".join(arguments)))
+        with contextlib.closing(Triton(Address("http", "127.0.0.1", self.ports[0], timeout=5, headers=keys))) as triton:
             self._await(triton, timeout)
             index = triton.management.repository_index()
         ready = {entry["name"] for entry in index if entry["state"] == "READY"}

@@ -47,9 +47,11 @@ services:
     # TRITON_ARGS="--model-control-mode=explicit --load-model=*" allows load, upload and tune.
     command: tritonserver --model-repository=/models ${{TRITON_ARGS:-}}
     # Triton has no authentication. Keep it on loopback, and reach it through SSH or a proxy.
+    restart: unless-stopped
     ports:
       - ${{TRITON_BIND:-127.0.0.1}}:8000:8000
       - ${{TRITON_BIND:-127.0.0.1}}:8001:8001
+      - ${{TRITON_BIND:-127.0.0.1}}:8002:8002
     shm_size: 1gb
 """
 _GPUS = """\
