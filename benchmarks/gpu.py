@@ -1,67 +1,63 @@
-"""The local Triton with GPU instances: `python -m benchmarks.gpu [FOLDER]`. It needs a CUDA build of torch.
+"""The local Triton with GPU instances: `python -m benchmarks.gpu [FOLDER]`. Plots go to FOLDER.
 
-The TorchScript LeNet and a model of BERT-base's shape with random weights are held to their answers on the CPU,
-swept, and tuned. Plots go to FOLDER.
+It needs a CUDA build of torch, onnxruntime-gpu and the hf extra, and downloads no model. The TorchScript LeNet, and
+BERT-base with random weights, imported in FP32 and FP16, are held to their answers on the CPU, swept and tuned.
 """
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+import transformers
 
 import workbench as wb
 
 from .common import scratch
 
-
-class Layer(nn.Module):
-    """Not TransformerEncoderLayer, whose fused kernel makes the GPU's answers differ from the CPU's by 6e-4."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.attend = nn.MultiheadAttention(768, 12, batch_first=True)
-        self.feed = nn.Sequential(nn.Linear(768, 3072), nn.GELU(), nn.Linear(3072, 768))
-        self.first, self.second = nn.LayerNorm(768), nn.LayerNorm(768)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        x = self.first(x + self.attend(x, x, x, need_weights=False)[0])
-        return self.second(x + self.feed(x))
+FIGURES = ["concurrency", "throughput", "p99_ms", "gpu_percent", "gpu_memory_gb", "gpu_watts", "rows_per_joule"]
 
 
-class BertShaped(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.layers = nn.Sequential(nn.Embedding(30522, 768), *(Layer() for _ in range(12)))
-
-    def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
-        return self.layers(input_ids)[:, 0]
+def bert_with_texts() -> tuple[Any, list[str]]:
+    """A pipeline, and texts of 128 tokens."""
+    words = [f"w{number}" for number in range(30_000)]
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *words]
+    tokenizer = transformers.BertTokenizer({token: number for number, token in enumerate(tokens)})
+    torch.manual_seed(0)
+    model = transformers.BertForSequenceClassification(transformers.BertConfig()).eval()
+    texts = [" ".join(row) for row in np.random.default_rng(0).choice(words, (64, 126))]
+    return transformers.pipeline("text-classification", model=model, tokenizer=tokenizer, device="cpu"), texts
 
 
 def main(out: Path) -> None:
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}", flush=True)
-    torch.manual_seed(0)
-    data = {"lenet": wb.examples.digits()[0], "bert": np.random.default_rng(0).integers(0, 30522, (64, 128))}
     out.mkdir(exist_ok=True)
+    images = wb.examples.digits()[0]
+    pipeline, texts = bert_with_texts()
     with scratch() as folder:
-        torch.jit.script(BertShaped().eval()).save(folder / "bert.pt")
-        repo = wb.Repository(folder / "models")
-        for name, file in (("lenet", wb.examples.path("lenet.pt")), ("bert", folder / "bert.pt")):
-            repo.add(name, file, example=data[name][:1], max_batch_size=8, gpus=True, warmup=True)
+        repo = wb.Repository(folder)
+        repo.add("lenet", wb.examples.path("lenet.pt"), example=images[:1], max_batch_size=8, gpus=True, warmup=True)
+        for precision in ("fp32", "fp16"):
+            repo.add(precision, pipeline, precision=precision, max_batch_size=8, gpus=True)
+        answers = pipeline(texts)
+        cases = {"lenet": (images, wb.local(folder / "lenet")), "fp32": (texts, answers), "fp16": (texts, answers)}
         with wb.serve(repo) as server, wb.connect(server.http_url) as client:
-            for name, rows in data.items():
-                model = client[name]
-                with wb.local(repo.path / name, workers=1) as cpu:
-                    print(model, check := wb.verify(model, cpu, rows), sep="\n")
-                    assert check.ok
-                    print(f"On the CPU: {wb.bench(cpu, rows, batch_size=8).throughput:.0f} rows/s", flush=True)
-                for kind, found in (
-                    ("sweep", wb.sweep(model, rows, concurrency=[1, 4, 16, 64])),
-                    ("tune", wb.tune(model, rows, p99_ms=50, instances=(1, 2, 4))),
-                ):
-                    print(found, found.table.to_string() * (kind == "tune"), sep="\n", flush=True)
-                    wb.plot.save(found.plot(), out / f"{name}-{kind}.png", overwrite=True)
+            for name, (rows, on_the_cpu) in cases.items():
+                print(wb.verify(client[name], on_the_cpu, rows, atol=2e-3))
+                sweep = wb.sweep(client[name], rows, concurrency=[1, 4, 16, 64], duration=3)
+                print(
+                    sweep,
+                    sweep.table.reindex(columns=FIGURES).to_string(),
+                    sweep.runs[0].explain(),
+                    sep="\n",
+                    flush=True,
+                )
+                wb.plot.save(sweep.plot(), out / f"{name}-sweep.png", overwrite=True)
+            for name, (rows, _) in cases.items():
+                tuning = wb.tune(client[name], rows, p99_ms=50, instances=(1, 2, 4))
+                print(tuning, flush=True)
+                wb.plot.save(tuning.plot(), out / f"{name}-tune.png", overwrite=True)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from ..._helpers.files import os_errors
-from ...errors import ConfigError, FileError, FormatError
+from ...errors import ConfigError, FileError, FormatError, SetupError
 from ...tensors import datatype_of, objects
 from ...tensors.specs import TensorSpec
 from . import Arrays, DynamicAxes, Graph, Predictor
@@ -203,8 +203,13 @@ def load(path: Path, inputs: Sequence[str], outputs: Sequence[str], threads: int
     options.add_session_config_entry("session.force_spinning_stop", "1")  # idle threads leave the cores to others
     providers: list[str | tuple[str, dict[str, int]]] = ["CPUExecutionProvider"]
     if gpu is not None:
+        onnxruntime.preload_dlls()  # CUDA's libraries may have come from pip, where the loader does not look
         providers.insert(0, ("CUDAExecutionProvider", {"device_id": gpu}))
     session = onnxruntime.InferenceSession(str(path), options, providers)
+    if gpu is not None and "CUDAExecutionProvider" not in session.get_providers():  # it falls back without a word
+        raise SetupError(
+            "ONNX Runtime could not start CUDA. Run: pip install 'onnxruntime-gpu[cuda,cudnn]', or pass gpus=False."
+        )
     text = {value.name for value in session.get_inputs() if value.type == "tensor(string)"}
     declared = graph(path)  # a session does not tell a scalar from a tensor with no stated rank
     scalars = {spec.name for spec in declared.inputs if not spec.shape} - declared.unranked
