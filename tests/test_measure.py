@@ -106,7 +106,7 @@ def test_runs_are_saved_whole(http, tmp_path):
         assert (back.facts, repr(back)) == (run.facts, repr(run))
     with pytest.raises(wb.ExistsError):
         wb.Run.read(SAVED).save(tmp_path / "run.parquet")
-    run.facts["format"] = 2
+    run.facts["format"] = 3
     with pytest.raises(wb.FormatError, match="Upgrade"):
         wb.Run.read(run.save(tmp_path / "newer.parquet"))
     pd.DataFrame({"a": [1]}).to_parquet(tmp_path / "other.parquet")
@@ -174,6 +174,15 @@ def test_verify(client):
 def pool():
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as executor:
         yield executor
+
+
+def test_workers_name_the_rows_of_the_data_and_keep_each_stream_whole(client, pool):
+    lengths = np.random.default_rng(0).integers(1, 5, 5000)
+    run = wb.bench(client["count"], lengths, concurrency=2, requests=12, warmup=0, executor=pool)
+    table = run.requests
+    assert table["replies"].tolist() == lengths[table["row"]].tolist()
+    assert table["row"].max() > 2048  # beyond the size of the sample
+    assert run.replies.groupby("request")["reply_ms"].first().tolist() == table["first_reply_ms"].tolist()
 
 
 def test_a_process_pool_shares_rows_and_rate(client, pool):

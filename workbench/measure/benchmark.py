@@ -18,7 +18,7 @@ from ..client.model import Model, caller_of
 from ..client.versions import shown
 from ..engines import frameworks
 from ..errors import InputError, WorkbenchError, check_options, positive
-from . import cluster
+from . import cluster, replies
 from .counters import Figures, Meter
 from .load import Columns, Load, Records, check_concurrency, drive, resend_stalled, warm_up
 from .resources import Sampler
@@ -97,6 +97,9 @@ def bench(
             recipe = {"data": workload.data, "batch_size": batch_size, "shapes": shapes, **options}
             with sampler:
                 shares, figures = cluster.spread(executor, model, recipe, load, warmup, progress)
+            for share in shares:
+                if isinstance(share, Records) and not workload.made_up:  # the workers had only the sample
+                    share.renumber(workload.places)
             return sampler.add_to(make_run(workload, load, shares, *figures))
         with (
             contextlib.closing(workload.dispatcher()) as dispatcher,
@@ -204,11 +207,16 @@ def make_run(
         "lost_workers": len(lost),
         "worker_error": str(lost[0]) if lost else "",
     }
-    return Run(_merged(kept, kinds, several_workers=len(shares) > 1), facts)
+    columns, reply_ms = _merged(kept, kinds, several_workers=len(shares) > 1)
+    return Run(columns, facts, reply_ms)
 
 
-def _merged(kept: dict[int, Records], kinds: list[str], several_workers: bool) -> Columns:
-    """The workers' requests in the order in which they ended, with each error as its place in `kinds`."""
+def _merged(kept: dict[int, Records], kinds: list[str], several_workers: bool) -> tuple[Columns, np.ndarray]:
+    """The workers' requests in the order in which they ended, with each error as its place in `kinds`.
+
+    With them come the times of their replies, if they are streams.
+    """
+    reply_ms = np.concatenate([records.reply_times() for records in kept.values()])
     parts = []
     for worker, records in kept.items():
         part = records.columns()
@@ -217,11 +225,13 @@ def _merged(kept: dict[int, Records], kinds: list[str], several_workers: bool) -
             part["worker"] = np.full(len(part["error"]), worker, np.uint16)
         parts.append(part)
     if len(parts) == 1:
-        return parts[0]
+        return parts[0], reply_ms
     parts = [part for part in parts if len(part["error"])] or parts
     columns = {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
     order = np.argsort(columns["start_s"] + columns["latency_ms"] / 1e3)
-    return {name: values[order] for name, values in columns.items()}
+    if "replies" in columns:
+        reply_ms = replies.reordered(reply_ms, columns["replies"], order)
+    return {name: values[order] for name, values in columns.items()}, reply_ms
 
 
 def _settings(workload: Workload, load: Load, rows_sent: int, workers: int, versions: list[str]) -> dict[str, object]:

@@ -56,25 +56,27 @@ class Load:
 class _Sent:
     """A request in flight. Times are seconds from the start of the run."""
 
-    __slots__ = ("due", "error", "first", "last", "replies", "sent")
+    __slots__ = ("due", "error", "reply_ms", "row", "sent")
 
-    def __init__(self, due: float, sent: float) -> None:
-        self.due, self.sent = due, sent
-        self.replies, self.first, self.last = 0, math.nan, math.nan
+    def __init__(self, due: float, sent: float, row: int, streams: bool) -> None:
+        self.due, self.sent, self.row = due, sent, row
+        self.reply_ms = array("f") if streams else None  # from the due time
         self.error: WorkbenchError | None = None
 
 
 class Records:
-    """One entry for each request that has ended, in flat arrays: 17 bytes a request."""
+    """One entry for each request that has ended, in flat arrays: 25 bytes a request, and 4 a reply of a stream."""
 
     def __init__(self, interrupted: bool = False) -> None:
         self.start = array("d")  # seconds from the start of the run
         self.latency = array("f")  # milliseconds from the due time
         self.service = array("f")  # and from the send
+        self.row = array("q")  # the row of the data that it began with
         self.error = array("B")
         self.first = array("f")  # for streams: milliseconds to the first reply
         self.between = array("f")  # and between the later ones
         self.replies = array("I")
+        self.reply_ms = array("f")  # every reply, request after request, in milliseconds from the due time
         self.kinds: list[str] = [""]  # `error` is an index into this
         self.messages: dict[str, str] = {}
         self.elapsed = self.cpu = 0.0
@@ -98,16 +100,27 @@ class Records:
             self.messages[error.kind] = str(error)[:300]
         return self.kinds.index(error.kind)
 
-    def add(self, request: _Sent, ended: float, error: WorkbenchError | None, streams: bool) -> None:
-        if streams:
-            count = 0 if error else request.replies
-            self.first.append((request.first - request.due) * 1e3 if count else math.nan)
-            self.between.append((request.last - request.first) * 1e3 / (count - 1) if count > 1 else math.nan)
-            self.replies.append(count)
+    def add(self, request: _Sent, ended: float, error: WorkbenchError | None) -> None:
+        if request.reply_ms is not None:
+            times = array("f") if error else request.reply_ms
+            self.first.append(times[0] if times else math.nan)
+            self.between.append((times[-1] - times[0]) / (len(times) - 1) if len(times) > 1 else math.nan)
+            self.replies.append(len(times))
+            self.reply_ms.extend(times)
+        self.row.append(request.row)
         self.start.append(request.due)
         self.latency.append((ended - request.due) * 1e3)
         self.service.append((ended - request.sent) * 1e3)
         self.error.append(self.code(error) if error else 0)
+
+    def renumber(self, places: np.ndarray) -> None:
+        """The requests were drawn from the rows at these places of the data. Name the rows as the data does."""
+        rows = np.asarray(self.row)  # a view
+        rows[:] = places[rows]
+
+    def reply_times(self) -> np.ndarray:
+        """`reply_ms`, for the requests in `columns`."""
+        return np.array(self.reply_ms)[: np.sum(self.replies[: len(self.error)], dtype=np.int64)]
 
     def columns(self) -> Columns:
         named: dict[str, Sequence[float]] = {
@@ -115,6 +128,7 @@ class Records:
             "latency_ms": self.latency,
             "from_send_ms": self.service,
             "error": self.error,
+            "row": self.row,
         }
         if self.replies:
             named |= {"first_reply_ms": self.first, "between_replies_ms": self.between, "replies": self.replies}
@@ -135,7 +149,7 @@ def drive(
     due = next(schedule) if schedule else 0.0
     horizon = load.duration or math.inf  # no request comes due after this
     left = load.requests or math.inf
-    requests = workload.requests
+    requests, first_rows, streams = workload.requests, workload.first_rows, workload.streams
     start = dispatcher.start
     room = load.concurrency
     events: list[Event] = []
@@ -155,7 +169,7 @@ def drive(
                 elif due <= now:
                     prepared = next(requests)
                     now = clock() - origin
-                    start(prepared, _Sent(due if schedule else now, now))
+                    start(prepared, _Sent(due if schedule else now, now, next(first_rows), streams))
                     left -= 1
                     due = next(schedule) if schedule else due
                 else:
@@ -207,14 +221,12 @@ def _record(records: Records, workload: Workload, events: list[Event], origin: f
     for request, at, reply, error, last in events:
         at -= origin
         try:
-            if reply is not None and workload.check(reply):
-                request.first = request.first if request.replies else at
-                request.last = at
-                request.replies += 1
+            if reply is not None and workload.check(reply) and request.reply_ms is not None:
+                request.reply_ms.append((at - request.due) * 1e3)
         except WorkbenchError as fault:
             request.error = request.error or fault
         if last:
-            records.add(request, at, request.error or error, workload.streams)
+            records.add(request, at, request.error or error)
             lost += isinstance(error, ConnectionLost)
     if lost and lost == len(events):
         time.sleep(0.001)  # no spinning against a server that is down

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,24 +13,52 @@ from .._helpers.display import number
 from ..errors import InputError
 from . import stats
 from .load import Columns
+from .replies import Replies
 
 _CACHED = 0.01  # the share of answers from a cache above which a run is not of the model alone
 
 
+class Metric(NamedTuple):
+    """What the name of a figure means."""
+
+    of: str  # "latency", "first_reply", "between_replies", "throughput" or "replies_per_s"
+    percent: float | None = None  # None for a mean or a rate
+
+    @classmethod
+    def parse(cls, name: str) -> Metric:
+        if name in ("throughput", "replies_per_s"):
+            return cls(name)
+        match = re.fullmatch(r"(?:(first_reply|between_replies)_)?(?:mean|p(\d\d?(?:\.\d+)?))", str(name))
+        if not match:
+            raise InputError(
+                f'a metric is "throughput", "mean" or a percentile such as "p50" or "p99.9", got {name!r}. Streams '
+                'also have "replies_per_s", and percentiles such as "first_reply_p50" and "between_replies_p99".'
+            )
+        return cls(match[1] or "latency", float(match[2]) if match[2] else None)
+
+    @property
+    def is_rate(self) -> bool:
+        """Whether more is better."""
+        return self.of in ("throughput", "replies_per_s")
+
+    @property
+    def needs_streams(self) -> bool:
+        return self.of not in ("latency", "throughput")
+
+    @property
+    def unit(self) -> str:
+        return {"throughput": "rows/s", "replies_per_s": "replies/s"}.get(self.of, "ms")
+
+
 def percent_of(metric: str) -> float | None:
-    """99 for "p99"; None for "mean" and "throughput"."""
-    match = re.fullmatch(r"p(\d\d?(\.\d+)?)", str(metric))
-    if match:
-        return float(match[1])
-    if metric not in ("mean", "throughput"):
-        raise InputError(f'a metric is "throughput", "mean" or a percentile such as "p50" or "p99.9", got {metric!r}.')
-    return None
+    """99 for "p99" and "first_reply_p99"; None for a mean or a rate."""
+    return Metric.parse(metric).percent
 
 
 class Measurements:
     """Latencies are in milliseconds, over the requests that succeeded. In an open loop they count from the due time."""
 
-    def __init__(self, columns: Columns, facts: dict[str, Any]) -> None:
+    def __init__(self, columns: Columns, facts: dict[str, Any], reply_ms: np.ndarray | None = None) -> None:
         self.columns = columns
         self.facts = facts
         self.settings: dict[str, Any] = facts["settings"]
@@ -44,6 +72,7 @@ class Measurements:
         self.rate = self.settings["rate"]  # None in a closed loop
         self.batch_size: int = self.settings["batch_size"]
         self.streams = "replies" in columns  # whether the model is decoupled
+        self.reply_ms = reply_ms if self.streams else None  # as `Replies` takes them; None in a file of format 1
         self._ok = columns["error"] == 0
         self.latencies: np.ndarray = columns["latency_ms"][self._ok]
         self.errors = len(self._ok) - len(self.latencies)
@@ -86,34 +115,95 @@ class Measurements:
         """
         return len(self.latencies) * (100 - percent) / 100 >= stats.TAIL_SAMPLES
 
-    def value(self, metric: str) -> float:
-        """One figure: rows a second for the throughput, and else milliseconds.
+    @cached_property
+    def stream_times(self) -> Replies | None:
+        """The time of every reply, if the run has them."""
+        if self.reply_ms is None:
+            return None
+        return Replies(self.reply_ms, self.columns["replies"], self.columns["start_s"])
+
+    def has(self, metric: str) -> bool:
+        """Whether the run holds what this figure is drawn from.
 
         Args:
-            metric: "throughput", "mean" or a percentile such as "p99".
+            metric: As in `value`.
         """
-        percent = percent_of(metric)
-        if percent is not None:
-            return self.percentile(percent)
+        parsed = Metric.parse(metric)
+        if parsed.of == "between_replies":
+            return self.stream_times is not None
+        return self.streams or not parsed.needs_streams
+
+    def _parse(self, metric: str) -> Metric:
+        if len(self) and not self.has(metric):
+            reason = (
+                "the run was saved without the time of each reply, by workbench 0.1.0. Measure it again"
+                if self.streams
+                else 'it is not decoupled, so each request has one reply. Use a metric such as "p50" or "throughput"'
+            )
+            raise InputError(f"model {self.settings['model']!r} has no {metric}: {reason}.")
+        return Metric.parse(metric)
+
+    def samples(self, metric: str) -> np.ndarray:
+        """The milliseconds that a mean or a percentile is taken over. For a rate, the latencies.
+
+        Args:
+            metric: As in `value`.
+        """
+        of = self._parse(metric).of
+        if of == "first_reply" and self.streams:
+            return self.columns["first_reply_ms"][self.columns["replies"] > 0]
+        if of == "between_replies" and self.stream_times:
+            return self.stream_times.gaps.ms
+        return self.latencies
+
+    def value(self, metric: str) -> float:
+        """One figure: rows a second for the throughput, replies a second for "replies_per_s", and else milliseconds.
+
+        Args:
+            metric: "throughput", "mean" or a percentile such as "p99". For streams also "replies_per_s", and a mean
+                or percentile of the first reply or the gaps, such as "first_reply_p50" or "between_replies_p99".
+        """
+        parsed, samples = self._parse(metric), self.samples(metric)
+        if not len(samples):
+            return 0.0 if parsed.is_rate else math.nan
         if metric == "throughput":
             return self.throughput
-        return float(self.latencies.mean(dtype=float)) if len(self.latencies) else math.nan
+        if metric == "replies_per_s":
+            return self.throughput / self.batch_size * float(self.columns["replies"][self._ok].mean())
+        return float(samples.mean(dtype=float) if parsed.percent is None else np.percentile(samples, parsed.percent))
 
     def interval(self, metric: str) -> tuple[float, float]:
         """The 95% confidence interval of a figure, in its unit.
 
         Args:
-            metric: "throughput", "mean" or a percentile such as "p99".
+            metric: As in `value`.
         """
-        percent = percent_of(metric)
-        if percent is not None:
-            return stats.percentile_interval(self.latencies, percent)
-        if metric == "mean":
-            return stats.mean_interval(self.latencies)
+        parsed = self._parse(metric)
+        if parsed.of == "between_replies" and self.stream_times:
+            return self.stream_times.gap_interval(parsed.percent)
+        if parsed.percent is not None:
+            return stats.percentile_interval(self.samples(metric), parsed.percent)
+        if not parsed.is_rate:
+            return stats.mean_interval(self.samples(metric))
+        if metric == "replies_per_s" and self.stream_times:
+            return self._interval_of_reply_rate(self.stream_times.at_s)
         gaps = np.diff(np.sort(self._ended()[self._ok]))
         low, high = stats.mean_interval(gaps)
-        scale = self.throughput * float(gaps.mean()) if len(gaps) else math.nan
+        scale = self.value(metric) * float(gaps.mean()) if len(gaps) else math.nan
         return scale / high if high else math.nan, scale / low if low else math.inf
+
+    def _interval_of_reply_rate(self, at_s: np.ndarray) -> tuple[float, float]:
+        """From the replies in equal stretches of time."""
+        if len(self.latencies) < stats.BLOCKS or len(at_s) < 2 * stats.BLOCKS:
+            return stats.UNKNOWN
+        counts = np.histogram(at_s, stats.BLOCKS, (0, self.duration))[0]
+        rate, share = self.value("replies_per_s"), stats.margin(counts / counts.mean())
+        return rate * max(1 - share, 0), rate * (1 + share)
+
+    @property
+    def longest_gap_ms(self) -> float:
+        """The longest silence between two replies of one stream; NaN if there is none, or it is not known."""
+        return self.stream_times.longest.ms if self.stream_times else math.nan
 
     def uncertainty(self) -> float:
         """The wider of the median's and the throughput's intervals, as a share to either side."""
@@ -199,6 +289,7 @@ class Measurements:
             "version changed": self.version_changed,
             "overloaded": self.overloaded,
             "stalled": self.stall_ms,
+            "stream stalled": self.stream_times and len(self.stream_times.stalls),
             "unsteady": not self.steady and not self.stall_ms and not self.overloaded,
             "client-bound": self.client_bound,
             "other traffic": self.server.get("other_requests"),

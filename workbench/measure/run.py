@@ -12,13 +12,16 @@ import numpy as np
 from .._helpers.display import Part, Shown, Table, number
 from .._helpers.files import StrPath
 from ..errors import names_misspelt_options
-from . import resources, storage
+from . import resources, stats, storage
 from .explain import sentences
-from .measurements import Measurements, percent_of
+from .measurements import Measurements, Metric
+from .replies import Replies
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
+
+_STREAM_TIMES = ("first_reply_p50", "first_reply_p99", "between_replies_p50", "between_replies_p99")
 
 
 class Run(Measurements, Shown):
@@ -29,7 +32,7 @@ class Run(Measurements, Shown):
 
     @cached_property
     def requests(self) -> pd.DataFrame:
-        """One row for each request, in the order in which they ended."""
+        """One row for each request, in the order in which they ended. `row` is the row of the data it began with."""
         import pandas as pd
 
         errors = pd.Categorical.from_codes(self.columns["error"].astype(np.int8) - 1, self.facts["kinds"][1:])
@@ -48,6 +51,23 @@ class Run(Measurements, Shown):
         samples = {"time_s": [], **self.facts.get("resources", {})}
         return pd.DataFrame(samples, dtype=float).set_index("time_s")
 
+    @cached_property
+    def replies(self) -> pd.DataFrame:
+        """One row for each reply of the streams that succeeded. `request` is its place in `requests`."""
+        import pandas as pd
+
+        self.samples("between_replies_p50")  # raises if the run has no times of replies
+        times = self.stream_times or Replies(np.empty(0, np.float32), np.empty(0), np.empty(0))
+        gaps = np.full(len(times.times_ms), np.nan, np.float32)
+        gaps[times.gaps.reply] = times.gaps.ms
+        return pd.DataFrame({"request": times.request, "at_s": times.at_s, "reply_ms": times.times_ms, "gap_ms": gaps})
+
+    def _stream_summary(self) -> dict[str, float]:
+        if not self.streams:
+            return {}
+        times = {f"{metric}_ms": self.value(metric) if self.has(metric) else math.nan for metric in _STREAM_TIMES}
+        return {"replies_per_s": self.value("replies_per_s"), **times, "longest_gap_ms": self.longest_gap_ms}
+
     def summary(self) -> dict[str, object]:
         """The figures as plain values."""
         percentiles = {f"p{percent}_ms": self.percentile(percent) for percent in (50, 90, 95, 99)}
@@ -59,6 +79,7 @@ class Run(Measurements, Shown):
             "throughput": self.throughput,
             "mean_ms": self.value("mean"),
             **percentiles,
+            **self._stream_summary(),
             "requests": len(self),
             "errors": self.errors,
             "p99_reliable": self.reliable(99),
@@ -76,14 +97,22 @@ class Run(Measurements, Shown):
 
     @names_misspelt_options
     def plot(self, ax: Axes | None = None) -> Axes:
-        """The latency histogram, percentiles and timeline.
+        """The latency histogram, percentiles and timeline; for streams, the first replies, the gaps and each reply.
 
         Args:
-            ax: One axes for the histogram alone, or three for all. By default, those of a new figure.
+            ax: One axes for the first plot alone, or three for all. By default, those of a new figure.
         """
         from .. import plot
+        from ..plot import streams
 
         axes = plot.panels(3, self.title) if ax is None else np.ravel(np.array(ax, object))
+        times = self.stream_times
+        if times and len(times.gaps.ms):
+            streams.first_replies(self.samples("first_reply_p50"), axes[0])
+            at_s = times.at_s
+            longest = (at_s[times.longest.reply], times.longest.ms)
+            streams.gaps(times.gaps.ms, at_s[times.gaps.reply], longest, axes[1:])
+            return axes[0]
         for draw, axis in zip((plot.histogram, plot.percentiles, plot.timeline), axes, strict=False):
             draw(self, ax=axis)
         return axes[0]
@@ -96,7 +125,7 @@ class Run(Measurements, Shown):
             path: The file, such as "run.parquet".
             overwrite: Whether to replace a file with other content. Default False.
         """
-        return storage.save(self.requests, self.facts, path, overwrite)
+        return storage.save(self.requests, self.facts, self.reply_ms, path, overwrite)
 
     @classmethod
     def read(cls, path: StrPath) -> Run:
@@ -111,9 +140,11 @@ class Run(Measurements, Shown):
         """A metric's name, value and interval, in words where there is no number."""
         if not len(self.latencies):
             return metric, "no request succeeded", ""
-        percent = percent_of(metric)
-        value = f"{number(self.value(metric))} {'rows/s' if metric == 'throughput' else 'ms'}"
-        if percent is not None and not self.reliable(percent):
+        parsed, samples = Metric.parse(metric), len(self.samples(metric))
+        if not samples:
+            return metric, "too few replies", ""
+        value = f"{number(self.value(metric))} {parsed.unit}"
+        if parsed.percent is not None and samples * (100 - parsed.percent) / 100 < stats.TAIL_SAMPLES:
             value += " (too few samples)"
         low, high = self.interval(metric)
         if math.isnan(low):
@@ -121,7 +152,7 @@ class Run(Measurements, Shown):
         return metric, value, f"{number(low)} to {number(high)}" if high < math.inf else f"{number(low)} or more"
 
     def _view(self) -> tuple[Part, ...]:
-        metrics = ("throughput", "p50", "p90", "p99")
+        metrics = filter(self.has, ("throughput", "p50", "p90", "p99", "replies_per_s", *_STREAM_TIMES))
         figures = Table(["", "value", "95% interval"], [self._figure(metric) for metric in metrics])
         stages = ("queue_ms", "input_ms", "compute_ms", "output_ms", "batch_size")
         steps = [(name, *(step[key] for key in stages)) for name, step in self.server.get("steps", {}).items()]

@@ -44,7 +44,8 @@ class Sample:
         shapes, row_bytes = _survey(data, places, size)
         count = _requests_that_fit(size, row_bytes)
         shapes = shapes[: count * size]
-        self.rows = _select(data, places[: len(shapes)])
+        self.places = places[: len(shapes)]  # for each row of the sample, its number in the data
+        self.rows = _select(data, self.places)
 
         members: dict[_Shapes, list[int]] = defaultdict(list)
         for row, shape in enumerate(shapes):

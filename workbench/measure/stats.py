@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -31,32 +32,36 @@ def margin(values: np.ndarray) -> float:
     return student(len(values) - 1) * math.sqrt(spread / (len(values) - 1) / len(values) * (1 + lag) / (1 - lag))
 
 
-def _block_means(values: np.ndarray) -> np.ndarray:
-    return np.array([block.mean(dtype=float) for block in np.array_split(values, BLOCKS)])
+def _margin_of_mean(values: np.ndarray, edges: Sequence[int] | None) -> float:
+    """`edges` are the places at which to cut the blocks. By default they are of one size."""
+    blocks = np.array_split(values, BLOCKS if edges is None else edges)
+    means = np.array([block.mean(dtype=float) for block in blocks])
+    weights = np.array([len(block) for block in blocks]) * len(blocks) / len(values)
+    return margin((means - values.mean(dtype=float)) * weights)
 
 
-def mean_interval(values: np.ndarray) -> tuple[float, float]:
+def mean_interval(values: np.ndarray, edges: Sequence[int] | None = None) -> tuple[float, float]:
     """By batch means: blocks of consecutive samples are nearly independent where single samples are not."""
     if len(values) < 2 * BLOCKS:
         return UNKNOWN
-    mean, half = float(values.mean(dtype=float)), margin(_block_means(values))
+    mean, half = float(values.mean(dtype=float)), _margin_of_mean(values, edges)
     return max(mean - half, 0), mean + half
 
 
-def percentile_interval(values: np.ndarray, percent: float) -> tuple[float, float]:
+def percentile_interval(values: np.ndarray, percent: float, edges: Sequence[int] | None = None) -> tuple[float, float]:
     """A percentile is no smaller than those below it, and so neither are its bounds."""
     if len(values) < 2 * BLOCKS:
         return UNKNOWN
     lower = [other for other in _SHOWN_PERCENTILES if other < percent]
-    lows, highs = zip(*(_woodruff(values, each) for each in (*lower, percent)), strict=True)
+    lows, highs = zip(*(_woodruff(values, each, edges) for each in (*lower, percent)), strict=True)
     return max(lows), max(highs)
 
 
-def _woodruff(values: np.ndarray, percent: float) -> tuple[float, float]:
+def _woodruff(values: np.ndarray, percent: float, edges: Sequence[int] | None) -> tuple[float, float]:
     """The interval of the share of samples below the percentile, mapped back to values (Woodruff's method)."""
     share = percent / 100
     independent = 1.96 * math.sqrt(share * (1 - share) / len(values))
-    half = max(margin(_block_means(values <= np.quantile(values, share))), independent)
+    half = max(_margin_of_mean(values <= np.quantile(values, share), edges), independent)
     low, high = np.quantile(values, [max(share - half, 0), min(share + half, 1)])
     return float(low), float(high) if share + half < 1 or len(values) * (1 - share) >= TAIL_SAMPLES else math.inf
 

@@ -106,6 +106,9 @@ class Workload:
         self.fingerprint = self._made_up.stated_values if self._made_up else self._sample.fingerprint()
         self._rows_in_reply = self.size if rows.signature.batching and not self.streams else None
         self.shapes = len({array_shapes(request.batch) for request in self._sample.distinct})
+        self.places = self._sample.places  # for each of `rows`, its number in the data
+        self._first_places = [int(self.places[request.rows[0]]) for request in self._sample.requests]
+        self._new_places = itertools.count(0, self.size)  # of made-up rows that never come again
         self._prepared = []
         if not signature.stateful and self.repeats:
             prepared = {id(request): self._prepare(request) for request in self._sample.distinct}
@@ -174,8 +177,10 @@ class Workload:
         return self.source if rows_sent == self._total else f"a sample of {rows_sent} of your {self._total} rows"
 
     def rewind(self, place: int) -> None:
-        """Go on from request number `place`."""
+        """Go on from request number `place`. `first_rows` gives the row of the data that each request begins with."""
         self.place = place % self.period
+        in_turn = itertools.islice(itertools.cycle(self._first_places), self.place, None)
+        self.first_rows: Iterator[int] = in_turn if self.repeats else self._new_places
         self.requests: Iterator[object]
         if self._prepared:
             self.requests = itertools.islice(itertools.cycle(self._prepared), self.place, None)
@@ -213,7 +218,12 @@ class Workload:
         return self.caller.endpoint.dispatcher(self.timeout)
 
     def check(self, raw: object) -> bool:
-        """Raise if a reply is not a sound answer, which must not count as throughput. Says if it has any output."""
+        """Raise if a reply is not a sound answer, which must not count as throughput. Says if it has any content."""
         reply = self.caller.decode(raw, self.call, self._rows_in_reply)
         self.versions.add(reply.version)
-        return bool(reply.outputs)
+        return not self.streams or any(map(_has_content, reply.outputs.values()))
+
+
+def _has_content(array: np.ndarray) -> bool:
+    """A stream often ends with a reply of no values, or of empty text."""
+    return any(array.flat) if array.dtype == object else array.size > 0
