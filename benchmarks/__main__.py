@@ -17,6 +17,7 @@ PARTS = (
     "relay",
     "commands",
     "load",
+    "streams",
     "verdicts",
     "tuning",
     "soak",

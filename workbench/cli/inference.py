@@ -168,10 +168,13 @@ def bench(
     version: str | None = None,
     config: ConfigFile = None,
     p99_ms: Annotated[float | None, typer.Option(help="Fail unless the p99 is shown to be within this.")] = None,
+    first_reply_p99_ms: Annotated[float | None, typer.Option(help="Streams: the same for the first reply.")] = None,
+    between_replies_p99_ms: Annotated[float | None, typer.Option(help="Streams: the same for the gaps.")] = None,
+    longest_gap_ms: Annotated[float | None, typer.Option(help="Streams: fail if any one gap is longer.")] = None,
     baseline: Annotated[
         Path | None, typer.Option(help="Fail if slower than this saved run, or if that cannot be told.")
     ] = None,
-    metric: Annotated[str, typer.Option(help="What --baseline compares.")] = "p50",
+    metric: Annotated[str, typer.Option(help="What --baseline compares, such as p99 or first_reply_p50.")] = "p50",
     tolerance: Annotated[float, typer.Option(help="The change that --baseline lets pass.")] = 0.05,
     save: Annotated[
         str | None, typer.Option(metavar="PATH", help="Write the run as Parquet, or a sweep as CSV.")
@@ -196,11 +199,13 @@ def bench(
     _check_destinations(save, report, baseline, overwrite)
     if save:
         storage.check_name(save, ".csv" if sweeps else ".parquet")
-    gates = Gates(p99_ms, wb.Run.read(baseline) if baseline else None, metric, tolerance)
+    earlier = wb.Run.read(baseline) if baseline else None
+    gates = Gates(p99_ms, earlier, metric, tolerance, first_reply_p99_ms, between_replies_p99_ms, longest_gap_ms)
     if duration is None and requests is None:
         options["until"] = gates.can_be_baseline if save and not sweeps else gates.can_judge
     row_shapes = shapes(shape)
     with _model(model, url, version, timeout, config, None) as target:
+        gates.check(target)
         if inputs:
             options["data"] = _read(inputs, target, shapes=row_shapes)
         else:

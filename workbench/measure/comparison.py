@@ -14,14 +14,14 @@ import numpy as np
 
 from .._helpers.display import Part, Progress, Shown, Table, number
 from .._helpers.files import StrPath
-from ..client.model import Model
+from ..client.model import Model, caller_of
 from ..errors import InputError, WorkbenchError, check_options, positive
 from . import explain
 from .benchmark import make_run
 from .counters import Figures, Meter
 from .likeness import differences
 from .load import Load, Records, check_concurrency, drive, warm_up
-from .measurements import percent_of
+from .measurements import Metric, percent_of
 from .rounds import FEWEST_ROUNDS, Rounds, burst_size
 from .run import Run
 from .workload import OPTIONS, Workload, for_both
@@ -53,10 +53,10 @@ class Comparison(Shown):
         lower = self.interval[1] < 1 / (1 + self.tolerance)
         if self.doubt or not (higher or lower):
             return "inconclusive"
-        return "faster" if higher == (self.metric == "throughput") else "slower"
+        return "faster" if higher == Metric.parse(self.metric).is_rate else "slower"
 
     def _view(self) -> tuple[Part, ...]:
-        unit = "rows/s" if self.metric == "throughput" else "ms"
+        unit = Metric.parse(self.metric).unit
         title = "Inconclusive" if self.verdict == "inconclusive" else f"The candidate is {self.verdict}"
         figures = [(side, getattr(self, side)) for side in _SIDES]
         rows = [(side, "unknown" if math.isnan(value) else f"{number(value)} {unit}") for side, value in figures]
@@ -99,7 +99,8 @@ def compare(
         baseline: A `Model`, or a `Run` or the path of a saved one.
         candidate: Another of the same kind.
         data: For models, the rows to send, as `map` takes them. By default, input is made up.
-        metric: "throughput", "mean" or a percentile. Default "p50".
+        metric: "throughput", "mean" or a percentile; for streams also one such as "first_reply_p50",
+            "between_replies_p99" or "replies_per_s". Default "p50".
         tolerance: The change, as a share, that gives no verdict. Default 0.02 for models, and 0.05 for runs, which
             were not made side by side.
         concurrency: For models, how many requests to keep in flight. Default 1.
@@ -124,11 +125,18 @@ def compare(
         inputs = (None, None) if data is None else for_both(first, second, data, options.get("pad"))
         for model, rows in zip((first, second), inputs, strict=True):
             check_concurrency(model, concurrency)
+            check_metric(model, metric)
             workloads.append(Workload(model, rows, **options))
     except WorkbenchError as error:
         raise error.about(f"model {model.name!r}") from None
     with Progress("compare", None, "rounds", progress) as bar:
         return _interleaved(workloads, metric, 0.02 if tolerance is None else tolerance, concurrency, duration, bar)
+
+
+def check_metric(model: Model, metric: str) -> None:
+    """Refuse a figure of streams for a model that has none, before any time is spent on it."""
+    if Metric.parse(metric).needs_streams and not caller_of(model).signature.decoupled:
+        raise InputError(f'it is not decoupled, so it has no {metric}. Use a metric such as "p50" or "throughput".')
 
 
 def needs_every_row(metric: str) -> bool:

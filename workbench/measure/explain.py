@@ -8,6 +8,9 @@ import numpy as np
 
 from .._helpers.display import number
 from .measurements import Measurements
+from .replies import Replies
+
+_READ_TOGETHER = 0.05  # the share of replies from which it is worth a sentence
 
 
 def sentences(run: Measurements) -> Iterator[str]:
@@ -16,16 +19,43 @@ def sentences(run: Measurements) -> Iterator[str]:
     if len(run.latencies):
         yield from _where_time_goes(run)
         yield from _batching(run)
-    if run.streams and _known(run.columns["first_reply_ms"]).size:
-        firsts = _known(run.columns["first_reply_ms"])
-        gaps = _known(run.columns["between_replies_ms"])
-        later = f", and later ones {number(np.median(gaps))} ms apart" if gaps.size else ""
-        yield f"The first reply typically comes after {number(np.median(firsts))} ms{later}."
+    if run.streams and len(run.latencies):
+        yield from _streams(run)
     yield f"It ran on {run.settings['data']}."
 
 
-def _known(values: np.ndarray) -> np.ndarray:
-    return values[~np.isnan(values)]
+def _streams(run: Measurements) -> Iterator[str]:
+    if not len(run.samples("first_reply_p50")):
+        yield "No stream had a reply with any content."
+        return
+    times = run.stream_times
+    later = ""
+    if times and len(times.gaps.ms):
+        later = f", and later ones {number(run.value('between_replies_p50'))} ms apart"
+    elif not times and (run.columns["replies"] > 1).any():
+        means = run.columns["between_replies_ms"][run.columns["replies"] > 1]
+        later = f", and a typical stream's later ones {number(np.median(means))} ms apart on average"
+    yield f"The first reply typically comes after {number(run.value('first_reply_p50'))} ms{later}."
+    if times and len(times.gaps.ms):
+        yield from _pauses(run, times)
+
+
+def _pauses(run: Measurements, times: Replies) -> Iterator[str]:
+    longest = times.longest
+    if len(times.stalls):
+        streams = len(np.unique(times.request[times.stalls]))
+        row = f" (row {run.columns['row'][longest.request]} of the data)" if "row" in run.columns else ""
+        yield (
+            f"{streams:,} of {len(run.latencies):,} streams stalled. The longest stall took {number(longest.ms)} ms, "
+            f"after reply {longest.after:,} of request {longest.request}{row}."
+        )
+        if longest.together > 2:
+            yield f"Then {longest.together:,} replies came at once, so they may have been held up after the model."
+    else:
+        yield f"The longest gap was {number(longest.ms)} ms."
+    shared = np.count_nonzero(times.silences_ms == 0) / len(times.times_ms)
+    if shared > _READ_TOGETHER:
+        yield f"{shared:.0%} of the replies were read with the one before them, so their gaps are estimates."
 
 
 def cache(run: Measurements) -> Iterator[str]:

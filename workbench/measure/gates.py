@@ -8,17 +8,20 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._helpers.display import number
-from ..errors import positive
+from ..client.model import Model
+from ..errors import InputError, positive
 from . import explain, stats
 from .benchmark import LONGEST
-from .comparison import Comparison, compare, needs_every_row
-from .measurements import percent_of
+from .comparison import Comparison, check_metric, compare, needs_every_row
+from .measurements import Metric
 from .run import Run
 from .sweeps import Sweep
 
 # Two runs of one model differ by a few percent, so a gate that had to rule out the tolerance itself would be flaky.
 _LEEWAY = 0.15  # a run passes only if it rules out being worse by the tolerance plus this
 _BASELINE_PRECISION = 0.1  # a new baseline should leave room for the later run's own uncertainty
+_FEWEST_STREAMS = 20  # whose gaps can show that a limit is kept
+_P99_NAMES = {"p99": "p99", "first_reply_p99": "first reply's p99", "between_replies_p99": "p99 between replies"}
 
 
 class Check(NamedTuple):
@@ -37,22 +40,44 @@ class Verdict(NamedTuple):
 
 @dataclass
 class Gates:
-    """Every request must succeed. `p99_ms` limits each run's p99, and `baseline` how much worse `metric` may get."""
+    """Every request must succeed. `p99_ms` limits each run's p99, and `baseline` how much worse `metric` may get.
+
+    The last three limit the figures of streams.
+    """
 
     p99_ms: float | None = None
     baseline: Run | None = None
     metric: str = "p50"
     tolerance: float = 0.05
+    first_reply_p99_ms: float | None = None
+    between_replies_p99_ms: float | None = None
+    longest_gap_ms: float | None = None
 
     def __post_init__(self) -> None:
-        percent_of(self.metric)
-        positive(p99_ms=self.p99_ms, tolerance=self.tolerance or None)
+        Metric.parse(self.metric)
+        positive(p99_ms=self.p99_ms, tolerance=self.tolerance or None, longest_gap_ms=self.longest_gap_ms)
+        positive(first_reply_p99_ms=self.first_reply_p99_ms, between_replies_p99_ms=self.between_replies_p99_ms)
+        if self.baseline is not None:
+            self.baseline.value(self.metric)  # raises if the baseline does not have it
+
+    @property
+    def _p99_limits(self) -> dict[str, float]:
+        limits = zip(_P99_NAMES, (self.p99_ms, self.first_reply_p99_ms, self.between_replies_p99_ms), strict=True)
+        return {metric: limit for metric, limit in limits if limit is not None}
+
+    def check(self, model: Model) -> None:
+        """Refuse the gates of streams for a model that has none."""
+        try:
+            for metric in (self.metric, *self._p99_limits, *(["between_replies_p99"] if self.longest_gap_ms else [])):
+                check_metric(model, metric)
+        except InputError as error:
+            raise error.about(f"model {model.name!r}") from None
 
     def can_judge(self, run: Run) -> bool:
         """Whether a run so far is long enough for every gate to tell, or has failed already."""
         if run.errors or run.version_changed:
             return True
-        if self.p99_ms is not None and stats.p99_within(run.latencies, self.p99_ms) is None:
+        if any(_within(run, metric, limit) is None for metric, limit in self._p99_limits.items()):
             return False
         if self.baseline is None:
             return True
@@ -79,12 +104,15 @@ class Gates:
         if measured.interrupted and not runs[-1].interrupted:
             incomplete.append("the sweep was interrupted.")
         checks = _checks("Every request is sent, and one version of the model answers it", incomplete)
-        if any(run.rate for run in runs) and (isinstance(measured, Run) or self.p99_ms is not None):
+        if any(run.rate for run in runs) and (isinstance(measured, Run) or self._p99_limits):
             overloaded = [f"{run.title}: overloaded. Lower --rate." for run in runs if run.overloaded]
             checks += _checks("The model keeps up with the rate", overloaded)
-        if self.p99_ms is not None:
-            failures = [_too_slow(run, self.p99_ms) for run in runs]
-            checks += _checks(f"The p99 is at most {self.p99_ms:g} ms", failures)
+        for metric, limit_ms in self._p99_limits.items():
+            failures = [_too_slow(run, metric, limit_ms) for run in runs]
+            checks += _checks(f"The {_P99_NAMES[metric]} is at most {limit_ms:g} ms", failures)
+        if self.longest_gap_ms is not None:
+            failures = [_stalled(run, self.longest_gap_ms) for run in runs]
+            checks += _checks(f"No gap between replies is over {self.longest_gap_ms:g} ms", failures)
         comparison = None
         if self.baseline is not None:
             comparison = compare(self.baseline, runs[0], metric=self.metric, tolerance=self.tolerance)
@@ -106,18 +134,43 @@ def _incomplete(run: Run) -> bool:
     return bool(run.errors or run.interrupted or run.unsent or run.lost_workers or run.version_changed)
 
 
-def _too_slow(run: Run, limit_ms: float) -> str:
+def _within(run: Run, metric: str, limit_ms: float) -> bool | None:
+    """Whether the true p99 is within the limit, or None if the run is too short to tell."""
+    if metric != "between_replies_p99":
+        return stats.p99_within(run.samples(metric), limit_ms)
+    if len(run.latencies) >= stats.FAIR_SAMPLE:  # the gaps of one stream are alike, so it is the streams that count
+        return run.value(metric) <= limit_ms
+    if len(run.latencies) < _FEWEST_STREAMS:
+        return None
+    low, high = run.interval(metric)
+    if low > limit_ms:
+        return False
+    return True if high <= limit_ms and not run.too_few_rows else None
+
+
+def _too_slow(run: Run, metric: str, limit_ms: float) -> str:
+    name = _P99_NAMES[metric]
     if not len(run.latencies):
-        return f"{run.title}: no request succeeded, so there is no p99."
-    if run.percentile(99) > limit_ms:
-        return f"{run.title}: the p99 of {number(run.percentile(99))} ms is above the limit of {limit_ms:g} ms."
+        return f"{run.title}: no request succeeded, so there is no {name}."
+    if not len(run.samples(metric)):
+        return f"{run.title}: the streams have too few replies for a {name}."
+    if run.value(metric) > limit_ms:
+        return f"{run.title}: the {name} of {number(run.value(metric))} ms is above the limit of {limit_ms:g} ms."
     if run.cached:
-        return f"{run.title}: the p99 cannot be judged. {' '.join(explain.cache(run))}"
-    if not stats.p99_within(run.latencies, limit_ms):
-        return (
-            f"{run.title}: {len(run):,} requests are too few to show that the p99 is within {limit_ms:g} ms. "
-            f"It takes {stats.FAIR_SAMPLE} if none is over the limit, and at most 1,000: pass --requests 1000."
-        )
+        return f"{run.title}: the {name} cannot be judged. {' '.join(explain.cache(run))}"
+    if _within(run, metric, limit_ms):
+        return ""
+    problem = f"{run.title}: {len(run):,} requests are too few to show that the {name} is within {limit_ms:g} ms."
+    if metric == "between_replies_p99":
+        return f"{problem} It takes at most {stats.FAIR_SAMPLE}: pass --requests {stats.FAIR_SAMPLE}."
+    return f"{problem} It takes {stats.FAIR_SAMPLE} if none is over the limit, and at most 1,000: pass --requests 1000."
+
+
+def _stalled(run: Run, limit_ms: float) -> str:
+    if math.isnan(run.longest_gap_ms):
+        return f"{run.title}: no stream had two replies, so there is no gap."
+    if run.longest_gap_ms > limit_ms:
+        return f"{run.title}: a stream paused for {number(run.longest_gap_ms)} ms, over the limit of {limit_ms:g} ms."
     return ""
 
 
@@ -125,12 +178,12 @@ def _slowdown(comparison: Comparison, ratio: float) -> float:
     """By what share a candidate with this ratio is slower; infinite where that is unknown."""
     if not 0 < ratio < math.inf:
         return math.inf
-    return (1 / ratio if comparison.metric == "throughput" else ratio) - 1
+    return (1 / ratio if Metric.parse(comparison.metric).is_rate else ratio) - 1
 
 
 def _worst_slowdown(comparison: Comparison) -> float:
     low, high = comparison.interval
-    return _slowdown(comparison, low if comparison.metric == "throughput" else high)
+    return _slowdown(comparison, low if Metric.parse(comparison.metric).is_rate else high)
 
 
 def _regression(comparison: Comparison, run: Run) -> str:

@@ -185,17 +185,18 @@ class Measurements:
             return stats.percentile_interval(self.samples(metric), parsed.percent)
         if not parsed.is_rate:
             return stats.mean_interval(self.samples(metric))
-        if metric == "replies_per_s" and self.stream_times:
-            return self._interval_of_reply_rate(self.stream_times.at_s)
+        if metric == "replies_per_s":
+            return self._interval_of_reply_rate()
         gaps = np.diff(np.sort(self._ended()[self._ok]))
         low, high = stats.mean_interval(gaps)
-        scale = self.value(metric) * float(gaps.mean()) if len(gaps) else math.nan
+        scale = self.throughput * float(gaps.mean()) if len(gaps) else math.nan
         return scale / high if high else math.nan, scale / low if low else math.inf
 
-    def _interval_of_reply_rate(self, at_s: np.ndarray) -> tuple[float, float]:
-        """From the replies in equal stretches of time."""
-        if len(self.latencies) < stats.BLOCKS or len(at_s) < 2 * stats.BLOCKS:
+    def _interval_of_reply_rate(self) -> tuple[float, float]:
+        """From the replies in equal stretches of time. Where their times are not known, they count as they end."""
+        if len(self.latencies) < stats.BLOCKS or self.columns["replies"].sum() < 2 * stats.BLOCKS:
             return stats.UNKNOWN
+        at_s = self.stream_times.at_s if self.stream_times else np.repeat(self._ended(), self.columns["replies"])
         counts = np.histogram(at_s, stats.BLOCKS, (0, self.duration))[0]
         rate, share = self.value("replies_per_s"), stats.margin(counts / counts.mean())
         return rate * max(1 - share, 0), rate * (1 + share)

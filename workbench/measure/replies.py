@@ -29,6 +29,7 @@ class Pause(NamedTuple):
     reply: int = 0  # the place of the reply that ended it
     request: int = 0  # its place in the run
     after: int = 0  # how many replies had come
+    together: int = 0  # and how many then came in one read
 
 
 def reordered(times_ms: np.ndarray, counts: np.ndarray, order: np.ndarray) -> np.ndarray:
@@ -49,6 +50,7 @@ class Replies:
         self.times_ms = times_ms
         self.counts = counts.astype(np.int64)
         self._start_s = start_s
+        self._intervals: dict[float | None, tuple[float, float]] = {}  # a gate asks while replies wait to be read
 
     @cached_property
     def request(self) -> np.ndarray:
@@ -92,6 +94,11 @@ class Replies:
         The gaps of one stream are alike, and so are those of one moment. Blocks of whole streams allow for the first
         and blocks of time for the second, and the interval covers both.
         """
+        if percent not in self._intervals:
+            self._intervals[percent] = self._gap_interval(percent)
+        return self._intervals[percent]
+
+    def _gap_interval(self, percent: float | None) -> tuple[float, float]:
         gaps, reply = self.gaps
         firsts = np.flatnonzero(np.diff(self.request[reply], prepend=-1))
         if len(firsts) < _FEWEST_STREAMS:
@@ -112,7 +119,9 @@ class Replies:
             return Pause()
         reply = int(np.nanargmax(self.silences_ms))
         request = int(self.request[reply])
-        return Pause(float(self.silences_ms[reply]), reply, request, reply - int(self.counts[:request].sum()))
+        first = int(self.counts[:request].sum())
+        rest = self.times_ms[reply : first + self.counts[request]]
+        return Pause(float(self.silences_ms[reply]), reply, request, reply - first, int((rest == rest[0]).sum()))
 
     @cached_property
     def stalls(self) -> np.ndarray:
