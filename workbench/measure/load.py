@@ -133,7 +133,10 @@ class Records:
         if self.replies:
             named |= {"first_reply_ms": self.first, "between_replies_ms": self.between, "replies": self.replies}
         count = len(self.error)  # the last to be appended, should an interrupt have come in between
-        return {name: np.array(values)[:count] for name, values in named.items()}
+        columns = {name: np.array(values)[:count] for name, values in named.items()}
+        if columns["row"].max(initial=0) < 2**31:
+            columns["row"] = columns["row"].astype(np.int32)
+        return columns
 
 
 def drive(

@@ -105,23 +105,31 @@ class Stall(NamedTuple):
     request: int = 0  # the place of the oldest request that it held up
 
 
+def _silences(sent: np.ndarray, ended: np.ndarray) -> np.ndarray:
+    """Before each end, in their order, how long the server held requests and answered none."""
+    order = np.argsort(ended)
+    since = sent[order]
+    np.minimum.accumulate(since[::-1], out=since[::-1])  # the oldest among the requests that had not yet ended
+    ended = ended[order]
+    np.maximum(since[1:], ended[:-1], out=since[1:])
+    return np.subtract(ended, since, out=since)
+
+
 def longest_stall(sent: np.ndarray, ended: np.ndarray) -> Stall:
     """The time for which a server held requests and answered none, if that is far beyond its usual."""
     if len(ended) < 5:
         return Stall()
-    order = np.argsort(ended)
-    oldest = np.minimum.accumulate(sent[order][::-1])[::-1]  # among the requests that had not yet ended
-    previous_end = np.concatenate([[0], ended[order][:-1]])
-    silences = ended[order] - np.maximum(oldest, previous_end)
-    longest = float(silences.max())
-    others = np.sort(silences)[: -min(3, len(silences) // 5)]
+    silences = _silences(sent, ended)
+    longest, place = float(silences.max()), int(silences.argmax())
+    silences.sort()
+    others = silences[: -min(3, len(silences) // 5)]
     usual = others[np.searchsorted(np.cumsum(others), others.sum() * 0.9)] if others.sum() > 0 else 0
     held = ended - sent
     # A slow model is silent for as long as its quickest answer takes. One that answers whole batches at once is
     # silent for nearly all of a short run, and then a silence stands out only against the usual latency.
     stands_out = others.sum() > longest or longest > 2 * np.median(held)
     if longest > max(0.15, 4 * usual, 2 * held.min()) and stands_out:
-        waiting = order[silences.argmax() :]
+        waiting = np.argsort(ended)[place:]
         return Stall(longest, int(waiting[sent[waiting].argmin()]))
     # One instance can stall while the others answer.
     if held.max() > 0.25 + 5 * np.quantile(held, 0.9):
