@@ -38,6 +38,7 @@ HIDDEN_OPTIONS = {
     "local": CONFIG + FILE,
     "bench": BENCH_OPTIONS,
     "sweep": BENCH_OPTIONS,
+    "capacity": WORKLOAD_OPTIONS,
     "compare": WORKLOAD_OPTIONS,
     "tune": WORKLOAD_OPTIONS,
     "verify": ["outputs", "pad", "trim", "timeout", "parameters"],

@@ -50,6 +50,8 @@ _HOMES = {
     "Run": "measure.run",
     "sweep": "measure.sweeps",
     "Sweep": "measure.sweeps",
+    "capacity": "measure.sizing",
+    "Capacity": "measure.sized",
     "compare": "measure.comparison",
     "Comparison": "measure.comparison",
     "verify": "measure.verification",
@@ -82,6 +84,8 @@ if TYPE_CHECKING:
     from .measure.comparison import Comparison, compare
     from .measure.evaluation import Evaluation, evaluate
     from .measure.run import Run
+    from .measure.sized import Capacity
+    from .measure.sizing import capacity
     from .measure.sweeps import Sweep, sweep
     from .measure.tuned import Tuning
     from .measure.tuning import tune

@@ -7,7 +7,7 @@ import warnings
 import typer
 
 from ..errors import WorkbenchError
-from . import handover, inference, projects
+from . import handover, inference, projects, sizing
 
 app = typer.Typer(
     help="A workbench for NVIDIA Triton Inference Server.",
@@ -23,6 +23,7 @@ for command in (
     inference.status,
     inference.infer,
     inference.bench,
+    sizing.capacity,
     projects.config,
     projects.lint,
     handover.package,

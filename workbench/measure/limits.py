@@ -1,0 +1,45 @@
+"""Limits on the p99 of a request, of its first reply and of the gaps between replies."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..errors import InputError, positive
+from . import stats
+from .run import Run
+
+NAMES = {"p99": "p99", "first_reply_p99": "first reply's p99", "between_replies_p99": "p99 between replies"}
+
+
+class Limits:
+    """`ms` has each limit that was given, by the name of its metric."""
+
+    def __init__(self, streams: bool, **limits_ms: float | None) -> None:
+        positive(False, **limits_ms)
+        self.ms = {name.removesuffix("_ms"): float(ms) for name, ms in limits_ms.items() if ms is not None}
+        for_streams = [metric for metric in self.ms if metric != "p99"]
+        if for_streams and not streams:
+            raise InputError(f"{for_streams[0]}_ms= is for a model that streams, and this one does not. Use p99_ms=.")
+
+    def __str__(self) -> str:
+        return " and ".join(f"the {NAMES[metric]} within {ms:g} ms" for metric, ms in self.ms.items())
+
+    def exceeded(self, run: Run) -> list[str]:
+        """The metrics that a run measured above their limits, on however few requests."""
+        return [metric for metric, ms in self.ms.items() if run.value(metric) > ms]
+
+    def kept(self, run: Run) -> bool | None:
+        """Whether a run kept every limit, or None if it has too few requests to tell."""
+        if run.errors or run.overloaded:
+            return False
+        verdicts = [_within(run, metric, ms) for metric, ms in self.ms.items()]
+        if False in verdicts:
+            return False
+        return None if None in verdicts else True
+
+
+def _within(run: Run, metric: str, ms: float) -> bool | None:
+    if metric == "between_replies_p99":  # the gaps of one stream are alike, so it is the streams that must be many
+        return not run.value(metric) > ms if len(run) >= stats.FAIR_SAMPLE else None
+    values = run.latencies if metric == "p99" else run.columns["first_reply_ms"]
+    return stats.p99_within(values[~np.isnan(values)], ms)
