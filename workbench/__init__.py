@@ -48,7 +48,7 @@ _HOMES = {
     "Server": "server.process",
     "bench": "measure.benchmark",
     "Run": "measure.run",
-    "sweep": "measure.sweeps",
+    "sweep": "measure.sweeping",
     "Sweep": "measure.sweeps",
     "capacity": "measure.sizing",
     "Capacity": "measure.sized",
@@ -86,7 +86,8 @@ if TYPE_CHECKING:
     from .measure.run import Run
     from .measure.sized import Capacity
     from .measure.sizing import capacity
-    from .measure.sweeps import Sweep, sweep
+    from .measure.sweeping import sweep
+    from .measure.sweeps import Sweep
     from .measure.tuned import Tuning
     from .measure.tuning import tune
     from .measure.verification import Verification, verify

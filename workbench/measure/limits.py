@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
-
 from ..errors import InputError, positive
 from . import stats
 from .run import Run
@@ -41,5 +39,4 @@ class Limits:
 def _within(run: Run, metric: str, ms: float) -> bool | None:
     if metric == "between_replies_p99":  # the gaps of one stream are alike, so it is the streams that must be many
         return not run.value(metric) > ms if len(run) >= stats.FAIR_SAMPLE else None
-    values = run.latencies if metric == "p99" else run.columns["first_reply_ms"]
-    return stats.p99_within(values[~np.isnan(values)], ms)
+    return stats.p99_within(run.samples(metric), ms)

@@ -1,11 +1,11 @@
-"""`sweep`: a load test at each level of concurrency, rate or batch size."""
+"""`Sweep`: the runs at each level of concurrency, rate, batch size or shape."""
 
 from __future__ import annotations
 
 import csv
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,61 +14,109 @@ import numpy as np
 from .._helpers import files
 from .._helpers.display import Part, Shown, Table, number
 from .._helpers.files import StrPath
-from ..client.model import Model, caller_of
-from ..errors import InputError, WorkbenchError, check_options, names_misspelt_options, positive
+from ..errors import names_misspelt_options
 from . import storage
-from .benchmark import BENCH_OPTIONS, bench
-from .load import check_concurrency
+from .limits import Limits
 from .run import Run
-from .sampling import check_request
-from .workload import by_name
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
 
-_LEVELS = {"concurrency": "Concurrency", "rate": "Request Rate", "batch_size": "Batch Size"}
-_SPOILT = {"errors", "cache", "overloaded", "stalled", "interrupted", "lost workers", "version changed"}
+Level = Mapping[str, Any]  # the value of each option that varies; shapes are in words
+
+# What a sweep can vary, each with its heading in a CSV file.
+LEVELS = {"shapes": "Shapes", "batch_size": "Batch Size", "concurrency": "Concurrency", "rate": "Request Rate"}
+SPOILT = {"errors", "cache", "overloaded", "stalled", "interrupted", "lost workers", "version changed"}
 _STAGES = {
     "Queue": "queue_ms",
     "Compute Input": "input_ms",
     "Compute Infer": "compute_ms",
     "Compute Output": "output_ms",
 }
+# Keys of `Run.summary`, each with its heading in a repr.
+STREAM_FIGURES = {
+    "first_reply_p99_ms": "first reply p99 ms",
+    "between_replies_p99_ms": "gaps p99 ms",
+    "replies_per_s": "replies/s",
+}
+_RESOURCES = {"cpu_percent": "CPU %", "memory_gb": "GB"}
+_GPU_RESOURCES = {"cpu_percent": "CPU %", "gpu_percent": "GPU %", "gpu_memory_gb": "GPU GB", "rows_per_joule": "rows/J"}
+
+
+def label(value: float | str) -> str:
+    return value if isinstance(value, str) else f"{value:g}"
+
+
+def fastest(runs: Sequence[Run]) -> Run | None:
+    return max(runs, key=lambda run: run.throughput, default=None)
+
+
+def _figure(run: Run, metric: str) -> float:
+    return run.value(metric) if run.has(metric) else math.nan
+
+
+def in_words(level: Level) -> str:
+    return " and ".join(f"{name} {label(value)}" for name, value in level.items())
 
 
 class Sweep(Shown):
     """The runs of a sweep. `over` names what varied, and `interrupted` says whether it was cut short."""
 
-    def __init__(self, over: str, runs: Sequence[Run], interrupted: bool = False) -> None:
+    def __init__(
+        self,
+        over: str,
+        runs: Sequence[Run],
+        interrupted: bool = False,
+        levels: Sequence[Level] = (),
+        limits: Limits | None = None,
+    ) -> None:
         self.over = over
         self.runs = list(runs)
         self.interrupted = interrupted or any(run.interrupted for run in self.runs)
+        self._levels = dict(zip(self.runs, levels or [{over: getattr(run, over)} for run in self.runs], strict=False))
+        self._varied = list(self._levels[self.runs[0]]) if self.runs else [over]
+        self._limits = limits or Limits(streams=False)
 
-    def _level(self, run: Run) -> float:
-        return getattr(run, self.over)
+    def _level(self, run: Run) -> Any:
+        return self._levels[run][self.over]
+
+    @property
+    def _has_knee(self) -> bool:
+        """Whether the levels are amounts of load."""
+        return self._varied == [self.over] and self.over != "shapes"
 
     @property
     def table(self) -> pd.DataFrame:
-        """One row for each level. `flags` gives the reasons to doubt one."""
+        """One row for each level. `flags` gives the reasons to doubt one, and `within_limit` is there with a limit."""
         import pandas as pd
 
-        rows = [{self.over: self._level(run), **run.summary()} for run in self.runs]
-        return pd.DataFrame(rows).dropna(axis=1, how="all")
+        table = pd.DataFrame([{**self._levels[run], **run.summary()} for run in self.runs]).dropna(axis=1, how="all")
+        if self._limits.ms:
+            fit = self._fit()
+            table["within_limit"] = [run in fit for run in self.runs]
+        return table
 
     def _sound(self) -> list[Run]:
-        return [run for run in self.runs if not _SPOILT.intersection(run.flags)]
+        return [run for run in self.runs if not SPOILT.intersection(run.flags)]
+
+    def _fit(self) -> list[Run]:
+        return [run for run in self._sound() if not self._limits.exceeded(run)]
 
     @property
     def best(self) -> Run | None:
-        """The run with the most throughput, among those with no errors, cache hits, stall or overload."""
-        return max(self._sound(), key=lambda run: run.throughput, default=None)
+        """The run with the most throughput within any limits, and with no errors, cache hits, stall or overload."""
+        return fastest(self._fit())
 
     @property
     def knee(self) -> Run | None:
-        """The lightest load that gives 90% of the best throughput, or None if throughput was still rising."""
-        best, sound = self.best, self._sound()
-        if best is None:
+        """The lightest load that gives 90% of the best throughput, or None if throughput was still rising.
+
+        Shapes and grids have none.
+        """
+        sound = self._sound()
+        best = fastest(sound)
+        if best is None or not self._has_knee:
             return None
         knee = min((run for run in sound if run.throughput >= 0.9 * best.throughput), key=self._level)
         heaviest = max((run for run in self.runs if not run.interrupted), key=self._level)
@@ -86,27 +134,40 @@ class Sweep(Shown):
 
     @names_misspelt_options
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Latency against throughput with its knee, and where the time goes.
+        """Latency against throughput with its knee, and where the time goes or, for streams, the replies' times.
 
         Args:
             ax: One axes for the curve alone, or two for both. By default, those of a new figure.
         """
         from .. import plot
+        from ..plot.rates import mark_limit
 
-        runs = sorted(self.runs, key=self._level)
-        served = all(run.server and not run.streams for run in runs)
-        axes = plot.panels(2 if served else 1, self._title()) if ax is None else np.ravel(np.array(ax, object))
-        levels = [f"{self._level(run):g}" for run in runs]
+        runs = sorted(self.runs, key=self._level) if self._has_knee else self.runs
+        streams = any(run.streams for run in runs)
+        served = all(run.server for run in runs)
+        axes = plot.panels(2 if served or streams else 1, self._title()) if ax is None else np.ravel(np.array(ax, object))
+        levels = [label(self._level(run)) for run in runs]
         knee = self.knee
-        plot.curve(
-            [run.throughput for run in runs],
-            {"p50": [run.percentile(50) for run in runs], "p99": [run.percentile(99) for run in runs]},
-            levels,
-            knee=None if knee is None else runs.index(knee),
-            flagged=[bool(_SPOILT.intersection(run.flags)) for run in runs],
-            ax=axes[0],
-        )
-        if served and len(axes) > 1:
+
+        def draw(on: Axes, rate: str, metrics: Sequence[str]) -> None:
+            lines = {metric.replace("_", " "): [_figure(run, metric) for run in runs] for metric in metrics}
+            plot.curve(
+                [_figure(run, rate) if len(run.latencies) else 0 for run in runs],
+                lines,
+                levels,
+                knee=None if knee is None else runs.index(knee),
+                flagged=[bool(SPOILT.intersection(run.flags)) for run in runs],
+                ax=on,
+            )
+            for metric in self._limits.ms.keys() & metrics:
+                mark_limit(on, self._limits.ms[metric])
+
+        draw(axes[0], "throughput", ["p50", "p99"])
+        if streams and len(axes) > 1:
+            draw(axes[1], "replies_per_s", ["first_reply_p99", "between_replies_p99"])
+            axes[1].set_title("The first reply and the gaps", loc="left")
+            axes[1].set_xlabel("replies/s")
+        elif served and len(axes) > 1:
             names = ("network and client", "queue", "input", "compute", "output")
             times = np.transpose([list(self._times(run).values()) for run in runs])
             plot.breakdown(levels, dict(zip(names, times, strict=True)), self.over.replace("_", " "), ax=axes[1])
@@ -125,47 +186,53 @@ class Sweep(Shown):
         writer = csv.writer(text, lineterminator="\n")
         percents = (50, 90, 95, 99)
         stages = ["Client Send", "Network+Server Send/Recv", *(f"Server {name}" for name in _STAGES), "Client Recv"]
-        writer.writerow([_LEVELS[self.over], "Inferences/Second", *stages, *(f"p{p} latency" for p in percents)])
+        streams = ["first_reply_p50", "first_reply_p99", "between_replies_p50", "between_replies_p99"]
+        streams = streams if any(run.streams for run in self.runs) else []
+        figures = [*stages, *(f"p{percent} latency" for percent in percents), *streams]
+        levels = [LEVELS[name] for name in self._varied]
+        writer.writerow([*levels, "Inferences/Second", *figures, *(["replies_per_s"] if streams else [])])
         for run in self.runs:
             times = [0, *self._times(run).values(), 0, *map(run.percentile, percents)]
+            times += [_figure(run, metric) for metric in streams]
             micros = ["" if np.isnan(ms) else round(ms * 1000) for ms in times]
-            writer.writerow([f"{self._level(run):g}", round(run.throughput, 3), *micros])
+            replies = [round(_figure(run, "replies_per_s"), 3)] if streams else []
+            writer.writerow([*map(label, self._levels[run].values()), round(run.throughput, 3), *micros, *replies])
         return files.write(path, text.getvalue(), overwrite)
 
     def _title(self) -> str:
-        return f"Sweep of {self.runs[0].settings['model']} over {self.over.replace('_', ' ')}"
+        return f"Sweep of {self.runs[0].settings['model']} over {' and '.join(self._varied).replace('_', ' ')}"
 
     def _view(self) -> tuple[Part, ...]:
+        summaries: list[dict[str, Any]] = [run.summary() for run in self.runs]
+        known = {key for each in summaries for key, value in each.items() if isinstance(value, float) and value >= 0}
+        resources = _GPU_RESOURCES if "gpu_percent" in known else _RESOURCES
+        more = {key: heading for key, heading in (STREAM_FIGURES | resources).items() if key in known}
         rows = [
             (
-                f"{self._level(run):g}",
+                *map(label, self._levels[run].values()),
                 run.throughput,
                 run.percentile(50),
                 number(run.percentile(99)) + ("" if run.reliable(99) else "*"),
-                ", ".join(run.flags),
+                *(summary.get(key, math.nan) for key in more),
+                ", ".join([*run.flags, *(["over the limit"] if self._limits.exceeded(run) else [])]),
             )
-            for run in self.runs
+            for run, summary in zip(self.runs, summaries, strict=True)
         ]
+        header = [*self._varied, "rows/s", "p50 ms", "p99 ms", *more.values(), "flags"]
         few = "" if all(run.reliable(99) for run in self.runs) else " (* too few samples)"
-        return self._title(), Table([self.over, "rows/s", "p50 ms", "p99 ms", "flags"], rows), self.explain() + few
+        return self._title(), Table(header, rows), self.explain() + few
 
     def explain(self) -> str:
-        """Where the knee is, or why there is none."""
-        best, knee = self.best, self.knee
+        """Where the knee is or why there is none, and the best level within any limit."""
         sentences = ["The sweep was interrupted."] if self.interrupted else []
+        best = fastest(self._sound())
         if best is None:
             sentences.append("No level ran cleanly.")
-        elif knee is None:
-            sentences.append(
-                f"No knee was reached: throughput had not levelled off by {self.over} {self._level(best):g}, "
-                f"at {number(best.throughput)} rows/s. Try higher levels."
-            )
         else:
-            sentences.append(f"The knee is at {self.over} {self._level(knee):g}: {number(knee.throughput)} rows/s.")
-            if knee is max(self._sound(), key=self._level):
-                sentences.append("No higher level ran cleanly, so the model may do more.")
-            if not best.steady:
-                sentences.append("The best level was unsteady, so the knee may lie elsewhere. Raise duration=.")
+            if self._has_knee:
+                sentences += self._about_knee(best)
+            if self._limits.ms or not self._has_knee:
+                sentences += self._about_best()
         versions = sorted({version for run in self.runs for version in run.versions})
         if len(versions) > 1:
             sentences.append(f"The model changed during the sweep: versions {' and '.join(versions)} answered.")
@@ -173,55 +240,34 @@ class Sweep(Shown):
             sentences.append("Levels that the response cache took part in do not count.")
         return " ".join(sentences)
 
+    def _about_knee(self, best: Run) -> Iterator[str]:
+        knee = self.knee
+        if knee is None:
+            yield (
+                f"No knee was reached: throughput had not levelled off by {in_words(self._levels[best])}, "
+                f"at {number(best.throughput)} rows/s. Try higher levels."
+            )
+            return
+        yield f"The knee is at {in_words(self._levels[knee])}: {number(knee.throughput)} rows/s."
+        if knee is max(self._sound(), key=self._level):
+            yield "No higher level ran cleanly, so the model may do more."
+        if not best.steady:
+            yield "The best level was unsteady, so the knee may lie elsewhere. Raise duration=."
 
-def sweep(model: Model, data: object = None, **options: Any) -> Sweep:
-    """Run `bench` at each of several levels of load. An interrupt keeps the levels that were done.
+    def _winners(self) -> list[Run]:
+        """The best run or, since one does not choose the shapes that users send, the best for each shape."""
+        groups: dict[object, list[Run]] = {}
+        for run in self._fit():
+            groups.setdefault(self._levels[run].get("shapes") if len(self._varied) > 1 else None, []).append(run)
+        return list(filter(None, map(fastest, groups.values())))
 
-    Args:
-        model: The model to measure.
-        data: The rows to send, as `map` takes them. By default, input is made up.
-        **options: A list for one of `concurrency` (default 1, 2, 4, 8, 16 and 32), `rate` (requests a second) and
-            `batch_size` (rows). The others are as in `bench`, for each level: `poisson`, `duration`, `requests`,
-            `until`, `warmup`, `max_in_flight`, `shapes`, `executor`, `progress`, `pad`, `timeout`, `outputs`,
-            `parameters` and `priority`.
-    """
-    caller_of(model)
-    try:
-        check_options(options, BENCH_OPTIONS)
-        over, levels = _levels(model, options)
-        if data is not None:
-            data = by_name(model, data, options.get("pad"))
-    except WorkbenchError as error:
-        raise error.about(f"model {model.name!r}") from None
-    runs: list[Run] = []
-    try:
-        for level in levels:
-            options[over] = level
-            runs.append(bench(model, data, **options))
-            if runs[-1].interrupted:
-                break
-    except KeyboardInterrupt:
-        if not runs:
-            raise
-    return Sweep(over, runs, interrupted=len(runs) < len(levels))
-
-
-def _levels(model: Model, options: dict[str, Any]) -> tuple[str, list[float]]:
-    """The option that varies, and its values, which are checked before any is run."""
-    lists = [name for name in _LEVELS if np.ndim(options.get(name, 0)) == 1]
-    if not lists and not options.keys() & {"concurrency", "rate"}:
-        return "concurrency", [1, 2, 4, 8, 16, 32]
-    if len(lists) != 1 or not len(options[lists[0]]):
-        raise InputError("give a list for one of concurrency=, rate= and batch_size=, such as concurrency=[1, 2, 4].")
-    over = lists[0]
-    levels = list(options[over])
-    for level in levels:
-        positive(whole=over != "rate", **{over: level})
-    if over == "concurrency":
-        check_concurrency(model, max(levels))
-    elif over == "batch_size":
-        limit = caller_of(model).signature.max_batch_size
-        if max(levels) > max(limit, 1):
-            raise InputError(f"batch_size={max(levels)} is more than the max_batch_size of {limit}.")
-        check_request(max(levels), row_bytes=0)
-    return over, levels
+    def _about_best(self) -> Iterator[str]:
+        winners = self._winners()
+        if not winners:
+            yield f"No level that ran cleanly kept {self._limits}."
+            return
+        named = "; ".join(f"{in_words(self._levels[run])}, at {number(run.throughput)} rows/s" for run in winners)
+        best = "best level for each shape is" if len(winners) > 1 else "best level is"
+        yield f"With {self._limits}, the {best} {named}." if self._limits.ms else f"The {best} {named}."
+        if any(self._limits.kept(run) is None for run in winners):
+            yield "That rests on too few requests to be sure of a p99: pass requests=1000."

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from .._helpers.display import number
-from .canvas import BLUE, GREEN, GREY, ORANGE, PINK, axes, legend_beside
+from .canvas import BLUE, GREEN, GREY, ORANGE, PINK, RED, axes, legend_below, legend_beside
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -34,3 +34,10 @@ def against_limits(
     ax.set(xlim=(0, 1.08 * max([peak, *rates]) or 1), ylim=(0, 1.15 * highest))
     legend_beside(ax)
     return ax
+
+
+def mark_limit(ax: Axes, limit_ms: float) -> None:
+    """Add a limit to a curve of latencies."""
+    ax.axhline(limit_ms, color=RED, linestyle="--", label=f"limit: {limit_ms:g} ms")
+    ax.set_ylim(top=max(ax.get_ylim()[1], 1.1 * limit_ms))
+    legend_below(ax)
