@@ -19,6 +19,7 @@ PARTS = (
     "load",
     "streams",
     "verdicts",
+    "capacity",
     "tuning",
     "soak",
 )

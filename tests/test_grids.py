@@ -75,7 +75,7 @@ def test_an_interrupted_grid_keeps_its_cells():
 )
 def test_a_bad_level_is_refused_before_any_is_run(options):
     model, endpoint = by_size()
-    with pytest.raises(wb.InputError):
+    with pytest.raises((wb.InputError, wb.NotFoundError)):
         wb.sweep(model, **options)
     assert not endpoint.requests
 
@@ -92,4 +92,8 @@ def test_a_sweep_of_streams_shows_the_replies(tmp_path):
     row = next(csv.DictReader(sweep.to_csv(tmp_path / "streams.csv").read_text().splitlines()))
     assert (int(row["first_reply_p50"]), float(row["replies_per_s"])) == pytest.approx((5000, 200), rel=0.01)
     grid = wb.sweep(model, [1], concurrency=[1, 2], batch_size=[1, 2], requests=5)
-    assert [ax.get_title("left") for ax in grid.plot().figure.axes] == ["replies/s", "first reply p99 ms", "gaps p99 ms"]
+    assert [ax.get_title("left") for ax in grid.plot().figure.axes] == [
+        "replies/s",
+        "first reply p99 ms",
+        "gaps p99 ms",
+    ]

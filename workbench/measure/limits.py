@@ -6,7 +6,8 @@ from ..errors import InputError, positive
 from . import stats
 from .run import Run
 
-NAMES = {"p99": "p99", "first_reply_p99": "first reply's p99", "between_replies_p99": "p99 between replies"}
+GAPS = "between_replies_p99"
+NAMES = {"p99": "p99", "first_reply_p99": "first reply's p99", GAPS: "p99 between replies"}
 
 
 class Limits:
@@ -37,6 +38,6 @@ class Limits:
 
 
 def _within(run: Run, metric: str, ms: float) -> bool | None:
-    if metric == "between_replies_p99":  # the gaps of one stream are alike, so it is the streams that must be many
+    if metric == GAPS:  # the gaps of one stream are alike, so it is the streams that must be many
         return not run.value(metric) > ms if len(run) >= stats.FAIR_SAMPLE else None
     return stats.p99_within(run.samples(metric), ms)

@@ -99,7 +99,9 @@ class Capacity(Shown):
         """One row for each run, in order. `kept` says whether it kept the limits, or is None if it is too short."""
         import pandas as pd
 
-        rows = [{"step": purpose, "kept": self._limits.kept(run), **run.summary()} for purpose, run in self._found.steps]
+        rows = [
+            {"step": purpose, "kept": self._limits.kept(run), **run.summary()} for purpose, run in self._found.steps
+        ]
         table = pd.DataFrame(rows)
         return table.drop(columns=[name for name in table if name not in ("kept", "rate") and table[name].isna().all()])
 

@@ -15,7 +15,7 @@ from ..wire.seam import Dispatcher
 from . import explain, queueing, stats
 from .benchmark import make_run
 from .counters import Meter
-from .limits import NAMES, Limits
+from .limits import GAPS, NAMES, Limits
 from .load import Load, Records, check_concurrency, drive, warm_up
 from .run import Run
 from .sized import Capacity, Findings, Step, answered_per_s
@@ -73,7 +73,10 @@ def capacity(
         room = int(max_in_flight or (256 if caller.endpoint.remote else 2 * caller.endpoint.in_flight))
         check_concurrency(model, room)
         workload = Workload(model, data, **options)
-        with contextlib.closing(workload.dispatcher()) as dispatcher, Progress(model.name, budget, "s", progress) as bar:
+        with (
+            contextlib.closing(workload.dispatcher()) as dispatcher,
+            Progress(model.name, budget, "s", progress) as bar,
+        ):
             findings = _Search(_Runner(workload, dispatcher, bar, budget), limits, room).run()
     except WorkbenchError as error:
         raise error.about(f"model {model.name!r}") from None
@@ -224,15 +227,21 @@ class _Search:
         return max(ms - self._unloaded[metric], 1e-3) / 1e3
 
     def _allowed_wait_s(self) -> float:
-        return min(self._wait_s(metric, self._limits.ms[metric]) for metric in self._unloaded)
+        """With a limit on the gaps alone, the bursts that matter are those within one stream's time."""
+        waits = [self._wait_s(metric, self._limits.ms[metric]) for metric in self._unloaded if metric != GAPS]
+        return min(waits, default=self._found.steps[0].run.percentile(50) / 1e3)
 
     def _headroom(self, run: Run) -> float:
         """The log of the factor by which a fixed-cost queue with this run's waits could raise its rate."""
         rates = [2 * run.rate]
         for metric in self._unloaded:
-            if not math.isnan(run.value(metric)):
-                peak = queueing.peak_behind(run.rate, self._wait_s(metric, run.value(metric)))
-                rates.append(queueing.rate_within(peak, self._wait_s(metric, self._limits.ms[metric])))
+            waited, allowed = self._wait_s(metric, run.value(metric)), self._wait_s(metric, self._limits.ms[metric])
+            if math.isnan(waited):
+                continue
+            if metric == GAPS:  # they grow with the streams at work, and not with a queue
+                rates.append(run.rate * max(allowed / waited, 0.1) ** 0.4)
+            else:
+                rates.append(queueing.rate_within(queueing.peak_behind(run.rate, waited), allowed))
         if run.errors or run.overloaded:
             rates.append(0.9 * max(min(answered_per_s(run), run.rate), run.rate / 2))
         return math.log(min(rates) / run.rate)
@@ -248,16 +257,19 @@ class _Search:
         found, wait_s = self._found, self._allowed_wait_s()
         runs: list[Run] = []
         refuted = math.inf  # the lowest rate that failed its confirmation
+        # Luck in the arrivals is taken out, but not in a model's own times. The more they vary, the wider the margin.
+        alone = found.steps[0].run
+        margin = _MARGIN - min((alone.percentile(95) - alone.percentile(50)) / 1e3 / wait_s / 2, 0.15)
         failures = 0
         while True:
             found.estimate = self._estimate(runs, refuted)
-            if found.rate >= 0.92 * found.estimate:
+            if found.rate >= 0.95 * margin * found.estimate:
                 return
-            rate = _MARGIN * found.estimate
+            rate = margin * found.estimate
             long_s = max(_FULL_SAMPLE / rate, min(max(6, 20 * wait_s), 30))  # long enough for an overload to show
             short_s = max(stats.FAIR_SAMPLE / rate, long_s / 4)
             left = 0.95 * self._runner.left
-            settled = bool(runs) and (abs(math.log(rate / runs[-1].rate)) < 0.07 or len(runs) >= 5)
+            settled = bool(runs) and (abs(math.log(rate / runs[-1].rate)) < 0.08 or len(runs) >= 5)
             if settled or left < short_s + long_s:
                 purpose, seconds = "confirm", min(long_s, left)
             else:
@@ -278,7 +290,10 @@ class _Search:
             if purpose == "confirm" and self._limits.kept(run):
                 found.rate, found.confirmation = rate, run
             elif purpose == "confirm" and failed:
+                if refuted < math.inf:  # small steps down would use up the budget
+                    margin *= 0.92
                 refuted = rate
             failures += failed
-            if failed and failures == 2 and len(runs) == 2:  # slow or bad rows, which no lower rate would mend?
+            if failed and (failures == len(runs) == 2 or failures == 4):
+                # The cause may be rare slow or bad rows, which no lower rate would mend.
                 self._alone(Load(1, duration=max(self._runner.left / 5, 0.1), requests=_FULL_SAMPLE))

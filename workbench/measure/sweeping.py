@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..client.model import Model, caller_of
+from ..client.rows import Rows
 from ..errors import InputError, WorkbenchError, check_options, positive
 from .benchmark import BENCH_OPTIONS, bench
 from .grids import Grid
@@ -101,7 +102,9 @@ def _check(model: Model, lists: Mapping[str, Sequence[Any]]) -> None:
     check_request(rows, row_bytes=0)
     for shapes in lists.get("shapes", ()):
         check_shapes(signature, shapes)
-        check_request(rows, MadeUp(signature, shapes or {}, unique=False).row_bytes)
+        made_up = MadeUp(signature, shapes or {}, unique=False)
+        check_request(rows, made_up.row_bytes)
+        list(Rows(signature, [made_up.rows(1)], None).batches(1))  # raises if the model takes no such row
 
 
 def _shown(level: Level) -> Level:

@@ -145,7 +145,9 @@ class Sweep(Shown):
         runs = sorted(self.runs, key=self._level) if self._has_knee else self.runs
         streams = any(run.streams for run in runs)
         served = all(run.server for run in runs)
-        axes = plot.panels(2 if served or streams else 1, self._title()) if ax is None else np.ravel(np.array(ax, object))
+        axes = (
+            plot.panels(2 if served or streams else 1, self._title()) if ax is None else np.ravel(np.array(ax, object))
+        )
         levels = [label(self._level(run)) for run in runs]
         knee = self.knee
 
