@@ -32,11 +32,12 @@ def true_rate(cost_ms: float, transit_ms: float, limit_ms: float) -> float:
 def binary_search(url: str, model: str, limit_ms: int) -> tuple[float | None, float]:
     """The highest rate that perf_analyzer found within the limit, or None if it did not finish, and its seconds.
 
-    It is told a range that holds the answer and a step of about 5% of it. Its windows and its test of stability are
-    the default ones.
+    It is told a range that holds the answer and a step of about 5% of it. Its windows are the default ones. Its test
+    of stability is loosened from 10% to 50%, since it otherwise gives up on a p99 of random arrivals.
     """
-    search = ["--request-rate-range=10:130:4", "--binary-search", f"--latency-threshold={limit_ms}", "--percentile=99"]
+    search = ["--request-rate-range=40:130:4", "--binary-search", f"--latency-threshold={limit_ms}", "--percentile=99"]
     target = ["-m", model, "-u", url.partition("://")[2], "--async", "--request-distribution=poisson"]
+    search.append("--stability-percentage=50")
     started = time.perf_counter()
     try:
         done = subprocess.run([*_perf_analyzer(), *target, *search], capture_output=True, text=True, timeout=PATIENCE)

@@ -45,7 +45,7 @@ class Grid(Sweep):
             for cell, summary in zip(cells(self.runs), summaries, strict=True):
                 values[cell] = summary.get(key, np.nan)
             heat_map(values, ticks, title, framed=cells(self._winners()), crossed=crossed, ax=axis)
-        if crossed:
-            note = "flagged, or over the limit" if self._limits.ms else "flagged"
-            axes[0].set_xlabel(f"{axes[0].get_xlabel()}\n(in brackets: {note})")
+        doubt = "flagged, or over the limit" if self._limits.ms else "flagged"
+        notes = [*(["framed: best"] if fit else []), *([f"in brackets: {doubt}"] if crossed else [])]
+        axes[0].set_xlabel(f"{axes[0].get_xlabel()}\n{'; '.join(notes)}")
         return axes[0]

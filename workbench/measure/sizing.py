@@ -210,18 +210,20 @@ class _Search:
 
     def _find_peak(self, alone: Run) -> None:
         """Raise the requests in flight until no more are answered, or the typical one is past the limit."""
-        self._peak = answered_per_s(alone)
-        width, run = 1, alone
+        width, run, most = 1, alone, answered_per_s(alone)
+        self._peak = max(self._peak, most)
+        flat = 0  # steps in a row with no gain; after one, batches may yet begin to pay
         while width < self._room and self._runner.left > 0:
             width = min(4 * width, self._room)
-            seconds = min(max(0.7, 10 * run.percentile(50) / 1e3), self._runner.left / 15)
+            seconds = min(max(0.7, 8 * run.percentile(50) / 1e3), self._runner.left / 15)
             run = self._measure("peak", Load(width, duration=seconds))
-            rising = answered_per_s(run) > 1.1 * self._peak
-            self._peak = max(self._peak, answered_per_s(run))
+            flat = 0 if answered_per_s(run) > 1.1 * most else flat + 1
+            most = max(most, answered_per_s(run))
+            self._peak = max(self._peak, most)
             too_slow = any(run.value(metric.replace("p99", "p50")) > ms for metric, ms in self._limits.ms.items())
-            if run.errors or too_slow or not rising:
+            if run.errors or too_slow or flat == 2:
                 return
-        self._found.out_of_room = width == self._room and bool(self._runner.left > 0)
+        self._found.out_of_room = width == self._room and not flat
 
     def _wait_s(self, metric: str, ms: float) -> float:
         return max(ms - self._unloaded[metric], 1e-3) / 1e3
@@ -293,6 +295,8 @@ class _Search:
                 if refuted < math.inf:  # small steps down would use up the budget
                     margin *= 0.92
                 refuted = rate
+            if len(runs) == 1 and self._headroom(run) > math.log(1.05 * self._peak / rate):
+                self._find_peak(alone)  # it holds the rate down, and a hiccup may have spoilt its short runs
             failures += failed
             if failed and (failures == len(runs) == 2 or failures == 4):
                 # The cause may be rare slow or bad rows, which no lower rate would mend.

@@ -269,7 +269,7 @@ class Sweep(Shown):
             yield f"No level that ran cleanly kept {self._limits}."
             return
         named = "; ".join(f"{in_words(self._levels[run])}, at {number(run.throughput)} rows/s" for run in winners)
-        best = "best level for each shape is" if len(winners) > 1 else "best level is"
+        best = "best levels, one for each shape, are" if len(winners) > 1 else "best level is"
         yield f"With {self._limits}, the {best} {named}." if self._limits.ms else f"The {best} {named}."
         if any(self._limits.kept(run) is None for run in winners):
             yield "That rests on too few requests to be sure of a p99: pass requests=1000."
