@@ -12,14 +12,14 @@ import simulated
 from simulated import ROWS
 
 import workbench as wb
-from workbench.measure import load, queueing, sizing
+from workbench.measure import load, queueing, runner
 from workbench.wire.seam import Event
 
 
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
     simulated.use_clock(monkeypatch)
-    monkeypatch.setattr(sizing, "time", load.time)
+    monkeypatch.setattr(runner, "time", load.time)
 
 
 def taking(seconds):

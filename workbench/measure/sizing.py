@@ -4,20 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import math
-import statistics
-import time
 from typing import Any
 
 from .._helpers.display import Progress, number
 from ..client.model import Model, caller_of
 from ..errors import InputError, WorkbenchError, check_options, positive
-from ..wire.seam import Dispatcher
 from . import explain, queueing, stats
-from .benchmark import make_run
-from .counters import Meter
 from .limits import GAPS, NAMES, Limits
-from .load import Load, Records, check_concurrency, drive, warm_up
+from .load import Load, check_concurrency
 from .run import Run
+from .runner import Runner
 from .sized import Capacity, Findings, Step, answered_per_s
 from .workload import OPTIONS, Workload
 
@@ -77,7 +73,7 @@ def capacity(
             contextlib.closing(workload.dispatcher()) as dispatcher,
             Progress(model.name, budget, "s", progress) as bar,
         ):
-            findings = _Search(_Runner(workload, dispatcher, bar, budget), limits, room).run()
+            findings = _Search(Runner(workload, dispatcher, bar, budget), limits, room).run()
     except WorkbenchError as error:
         raise error.about(f"model {model.name!r}") from None
     return Capacity(model.name, limits, rate, findings)
@@ -90,63 +86,10 @@ class _NoFigure(Exception):
         self.reason, self.rate = reason, rate
 
 
-class _Runner:
-    """Makes one run after another within the budget, each on an empty queue."""
-
-    def __init__(self, workload: Workload, dispatcher: Dispatcher[object], bar: Progress, budget: float) -> None:
-        self._workload, self._dispatcher, self._bar, self._budget = workload, dispatcher, bar, budget
-        self._started = time.perf_counter()
-        self._backlog = True
-
-    @property
-    def spent(self) -> float:
-        return time.perf_counter() - self._started
-
-    @property
-    def left(self) -> float:
-        return self._budget - self.spent
-
-    def has_statistics(self) -> bool:
-        endpoint = self._workload.caller.endpoint
-        try:
-            return bool(endpoint.management and endpoint.management.statistics(endpoint.name, endpoint.version, 5))
-        except WorkbenchError:
-            return False
-
-    def _drain(self) -> None:
-        """Requests that timed out stay in the server's queue. Once a later one is answered, they are gone."""
-        while self.left > 0:
-            records = warm_up(self._workload, self._dispatcher, Load(1), min(0.2, self._budget / 20))
-            if records.interrupted:
-                raise KeyboardInterrupt
-            timed_out = max(records.service, default=0) >= 950 * self._workload.timeout
-            if records.answered or not timed_out or self.spent > self._budget / 2:
-                return
-
-    def measure(self, purpose: str, load: Load, hopeless_ms: float = math.inf) -> Run:
-        """One run, which ends early if the budget is spent or most requests take longer than `hopeless_ms`."""
-        note = f"{purpose}: {number(load.rate)} requests/s" if load.rate else f"{purpose}: {load.concurrency} in flight"
-
-        def enough(records: Records) -> bool:
-            self._bar.update(min(int(self.spent), self._budget), note)
-            recent = records.latency[-30:]
-            hopeless = len(recent) == 30 and (statistics.median(recent) > hopeless_ms or all(records.error[-30:]))
-            return hopeless or self.left <= 0
-
-        if self._backlog:
-            self._drain()
-        meter = Meter(self._workload.caller)
-        records = drive(self._workload, self._dispatcher, load, enough)
-        self._backlog = records.answered < len(records.error)
-        if records.interrupted:
-            return make_run(self._workload, load, [records], {})
-        return make_run(self._workload, load, [records], *meter.figures(len(records.error), records.answered))
-
-
 class _Search:
     """One request at a time, then the peak, then short runs towards the limit, and a long one to confirm."""
 
-    def __init__(self, runner: _Runner, limits: Limits, room: int) -> None:
+    def __init__(self, runner: Runner, limits: Limits, room: int) -> None:
         self._runner, self._limits, self._room = runner, limits, room
         self._found = Findings()
         self._unloaded: dict[str, float] = {}  # each metric's median for a request that does not wait, in ms
@@ -261,7 +204,8 @@ class _Search:
         refuted = math.inf  # the lowest rate that failed its confirmation
         # Luck in the arrivals is taken out, but not in a model's own times. The more they vary, the wider the margin.
         alone = found.steps[0].run
-        margin = _MARGIN - min((alone.percentile(95) - alone.percentile(50)) / 1e3 / wait_s / 2, 0.15)
+        spread = (alone.percentile(95) - alone.percentile(50)) / 1e3 / wait_s
+        margin = min(max(1 - 0.6 * spread, 0.82), _MARGIN)
         failures = 0
         while True:
             found.estimate = self._estimate(runs, refuted)
