@@ -10,6 +10,8 @@ from ..wire.address import Address
 if TYPE_CHECKING:
     from ..config.model_config import Config
 
+TRACE_FILE = "workbench-traces.json"  # in a local server's own folder; `bench` removes the parts that it has read
+
 
 class LocalServer(Protocol):
     """What a client can learn from a server whose files and log are at hand."""

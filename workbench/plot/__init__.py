@@ -5,9 +5,11 @@ from .diagram import pipeline
 from .latency import breakdown, curve, histogram, percentiles, timeline, trials
 from .marking import entities
 from .outputs import confusion, embeddings, images, similarity, top_k
+from .tails import by_size, waterfall
 
 __all__ = [
     "breakdown",
+    "by_size",
     "confusion",
     "curve",
     "embeddings",
@@ -22,4 +24,5 @@ __all__ = [
     "timeline",
     "top_k",
     "trials",
+    "waterfall",
 ]

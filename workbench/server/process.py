@@ -114,6 +114,7 @@ class Server(Shown):
             "--strict-readiness=false",
             "--exit-timeout-secs=0",  # the guard unloads the models first
             f"--backend-config=python,shm-region-prefix-name={home.name}_",
+            *self._trace_arguments(arguments),
             *arguments,
         ]
         guard = [sys.executable, "-I", "-S", str(Path(__file__).with_name("guard.py"))]
@@ -139,6 +140,14 @@ class Server(Shown):
         self.models = sorted(ready)
         for notice in dict.fromkeys(re.findall(r"workbench notice: (.*)", self.log)):
             warnings.warn(notice, WorkbenchWarning, stacklevel=3)
+
+    def _trace_arguments(self, arguments: Sequence[str]) -> list[str]:
+        """A trace file can be named only at the start. Nothing is traced or written until a run asks for it."""
+        if any(argument.startswith("--trace-file") or "triton,file=" in argument for argument in arguments):
+            return []
+        if self._installed and "--trace-config" not in self._installed._options:
+            return []
+        return [f"--trace-config=triton,file={self._home / local_servers.TRACE_FILE}"]
 
     def _await(self, triton: Triton, timeout: float) -> None:
         deadline = time.monotonic() + timeout

@@ -73,10 +73,14 @@ class Grpc(KServe[bytes, Buffer]):
     def ask(self, method: str, timeout: float | None = None, **fields: Any) -> dict[str, Any]:
         if "parameters" in fields:
             fields["parameters"] = _typed(fields["parameters"])
+        if method == "TraceSetting":
+            fields["settings"] = {key: {"value": values} for key, values in fields["settings"].items()}
         request = getattr(service_pb2, method + "Request")(**fields).SerializeToString()
         raw = self._channel.send(self._channel.request(_SERVICE + method, [request]), timeout or self.timeout)
         message = _parse(getattr(service_pb2, method + "Response"), raw)
         answer = MessageToDict(message, preserving_proto_field_name=True)
+        if method == "TraceSetting":
+            return {key: setting.get("value", []) for key, setting in answer.get("settings", {}).items()}
         if method == "ServerMetadata":
             answer.setdefault("extensions", [])  # the JSON form leaves out an empty list
         if method == "ModelConfig" and _has_unknown_fields(message):

@@ -32,6 +32,8 @@ _ROUTES = {
     "RepositoryIndex": "POST repository/index",
     "RepositoryModelLoad": "POST repository/models/{name}/load",
     "RepositoryModelUnload": "POST repository/models/{name}/unload",
+    "TraceSetting": "GET models/{name}/trace/setting",
+    "TraceSettingUpdate": "POST models/{name}/trace/setting",
     "SystemSharedMemoryStatus": "GET systemsharedmemory/status",
     "SystemSharedMemoryRegister": "POST systemsharedmemory/region/{name}/register",
     "SystemSharedMemoryUnregister": "POST systemsharedmemory/region/{name}/unregister",
@@ -65,6 +67,9 @@ class Http(KServe[tuple[bytes, bytes], Response]):
 
     def ask(self, method: str, timeout: float | None = None, **fields: Any) -> dict[str, Any]:
         name = fields.pop("name", "") or fields.pop("model_name", "")
+        if method == "TraceSetting":
+            fields = _trace_fields(fields["settings"])
+            method = "TraceSettingUpdate" if fields else method  # even an empty update would start a new trace file
         is_index = method == "RepositoryIndex"  # MLServer refuses that call unless it has a JSON body
         start = self._start(_ROUTES[method], name, fields.pop("version", ""), _JSON if is_index else _BINARY)
         body = json.dumps(fields, default=lambda raw: base64.b64encode(raw).decode()).encode()
@@ -179,6 +184,15 @@ class Http(KServe[tuple[bytes, bytes], Response]):
 
     def close(self) -> None:
         self._pool.close()
+
+
+def _trace_fields(settings: Mapping[str, list[str]]) -> dict[str, object]:
+    """Only the level is a list here, and null clears a setting."""
+    fields: dict[str, object] = dict.fromkeys(settings)
+    for key, values in settings.items():
+        if values:
+            fields[key] = values if key == "trace_level" else values[0]
+    return fields
 
 
 def _json_body(call: Call, arrays: Arrays, datatypes: Mapping[str, str]) -> bytes:

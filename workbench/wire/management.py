@@ -12,6 +12,7 @@ from ..tensors.description import Description, Step
 from .refusals import Restricted, Withheld
 
 LoadParameters = dict[str, str | bytes]  # "config": its JSON, and "file:1/model.onnx": that file's bytes
+TraceSettings = dict[str, list[str]]  # such as "trace_rate": ["1000"]
 
 # Our name for each stage of a request inside the server, and Triton's.
 STAGES = {"queue": "queue", "input": "compute_input", "compute": "compute_infer", "output": "compute_output"}
@@ -128,6 +129,13 @@ class Management:
     def unload(self, name: str, timeout: float) -> None:
         """The model takes no requests after this, but may not be gone yet."""
         self._wire.ask("RepositoryModelUnload", timeout, model_name=name)
+
+    def trace_settings(
+        self, name: str, changes: TraceSettings | None = None, timeout: float | None = None
+    ) -> TraceSettings:
+        """A model's trace settings, after any changes. An empty list makes one follow the server's own again."""
+        answer = self._wire.ask("TraceSetting", timeout, model_name=name, settings=changes or {})
+        return {key: value if isinstance(value, list) else [value] for key, value in answer.items()}
 
     def regions(self, timeout: float | None = None) -> list[str]:
         """The names of the regions of system shared memory that are registered."""

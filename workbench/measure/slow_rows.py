@@ -1,0 +1,143 @@
+"""Finding the rows of the data that are slow whenever they are sent.
+
+Rows go round in one order, so those that queue behind a slow row, or share its batch, are slow every time too. Only
+a request with no other in flight shows what its row costs. Where a run has none, `check` sends the suspects alone.
+"""
+
+from __future__ import annotations
+
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+from ..wire.seam import Dispatcher
+from .load import Columns, Load, Records, drive
+from .measurements import Measurements
+from .workload import Workload
+
+SLOW = 1.5  # times the typical request's time
+_CHANCE = 0.001  # that noise alone makes any row of a run a suspect
+_SECONDS = 2.0  # for sending suspects again
+_TYPICAL_ROWS = 5
+_TRIES = 3
+_MOST_ON_ONE_SEND = 64  # suspects
+
+
+class SlowRows(NamedTuple):
+    extra_ms: dict[int, float]  # by row, the slowest first: what it takes alone, beyond `typical_ms`
+    typical_ms: float
+    unproven: list[int]  # slow each time, but never alone
+
+
+class _Sends(NamedTuple):
+    """The requests that succeeded."""
+
+    rows: np.ndarray
+    ms: np.ndarray  # from the send
+    alone: np.ndarray  # whether no other request of the run was in flight meanwhile
+
+
+def in_flight(columns: Columns) -> tuple[np.ndarray, np.ndarray]:
+    """When each request was sent, and when it ended, in seconds."""
+    ended = columns["start_s"] + columns["latency_ms"].astype(float) / 1e3
+    return ended - columns["from_send_ms"].astype(float) / 1e3, ended
+
+
+def _sends(columns: Columns) -> _Sends:
+    sent, ended = in_flight(columns)
+    overlapping = np.searchsorted(np.sort(sent), ended) - np.searchsorted(np.sort(ended), sent, "right")
+    ok = columns["error"] == 0
+    return _Sends(columns["row"][ok], columns["from_send_ms"][ok], overlapping[ok] <= 1)
+
+
+def _suspects(sends: _Sends, on_one_send: bool = False) -> list[int]:
+    """The rows that were slow each time, more so than chance explains. The slowest come first."""
+    rows, which, counts = np.unique(sends.rows, return_inverse=True, return_counts=True)
+    fastest = np.full(len(rows), np.inf)
+    np.minimum.at(fastest, which, sends.ms)
+    slow = fastest > SLOW * np.median(sends.ms)
+    noise = np.sort(sends.ms[~slow[which]])
+    as_slow = (len(noise) - np.searchsorted(noise, fastest) + 1) / (len(noise) + 1)
+    beyond_chance = len(rows) * as_slow**counts < _CHANCE
+    order = np.argsort(-fastest)
+    suspected = slow & beyond_chance
+    if on_one_send:
+        suspected[order[:_MOST_ON_ONE_SEND]] |= slow[order[:_MOST_ON_ONE_SEND]]
+    return [int(row) for row in rows[order][suspected[order]]]
+
+
+def check(workload: Workload, dispatcher: Dispatcher[object], records: Records, traced: bool) -> dict[str, object]:
+    """Send alone the suspects that never were, beside a few typical rows. Returns the facts for the run.
+
+    A traced run is there to explain its tail, so it also checks rows that it sent too seldom to suspect.
+    """
+    if workload.made_up or workload.cached or not records.answered:
+        return {}
+    sends = _sends(records.columns())
+    proven = set(_suspects(sends)) & set(sends.rows[sends.alone].tolist())
+    suspects = [row for row in _suspects(sends, on_one_send=traced) if row not in proven]
+    if not suspects:
+        return {}
+    deadline = time.monotonic() + _SECONDS
+
+    def alone(row: int) -> float:
+        workload.rewind(workload.place_of(row))
+        again = drive(workload, dispatcher, Load(1, requests=1))
+        if again.interrupted:
+            raise KeyboardInterrupt
+        return again.service[0] if again.answered else np.nan
+
+    middle = np.argsort(np.abs(sends.ms - np.median(sends.ms)))[:_TYPICAL_ROWS]
+    typical_times: list[float] = []
+    for row in sends.rows[middle].tolist():
+        if not typical_times or time.monotonic() < deadline - _SECONDS / 2:
+            typical_times.append(alone(row))
+    typical = float(np.median(typical_times))
+    checked = []
+    for row in suspects:
+        if np.isnan(typical) or time.monotonic() > deadline:
+            break
+        times = [alone(row)]
+        while len(times) < _TRIES and times[-1] > SLOW * typical and (len(times) < 2 or time.monotonic() < deadline):
+            times.append(alone(row))
+        if not np.isnan(times).any():
+            checked.append([row, min(times)])
+    return {"sent_alone": {"typical_ms": typical, "rows": checked}} if checked else {}
+
+
+def find(run: Measurements) -> SlowRows:
+    """What a run, and the rows that it sent again, show."""
+    if "row" not in run.columns or not run.facts["input"]["fair_rows"] or run.cached:
+        return SlowRows({}, np.nan, [])
+    sends = _sends(run.columns)
+    median = float(np.median(sends.ms))
+    again = run.facts.get("sent_alone", {})
+    checked = {int(row): float(ms) for row, ms in again.get("rows", ())}
+    typical = again.get("typical_ms") or (float(np.median(sends.ms[sends.alone])) if sends.alone.any() else median)
+    extra_ms = {}
+    unproven = []
+    for row in dict.fromkeys([*checked, *_suspects(sends)]):
+        own = sends.rows == row
+        lone = [checked[row]] if row in checked else sends.ms[own & sends.alone].tolist()
+        # What it adds alone must also be a fair part of what it added in the run, or it mostly waited there.
+        least = max((SLOW - 1) * typical, 0.1 * (float(sends.ms[own].min()) - median))
+        if not lone:
+            unproven.append(row)
+        elif np.median(lone) - typical > least:
+            extra_ms[row] = float(np.median(lone)) - typical
+    return SlowRows(dict(sorted(extra_ms.items(), key=lambda item: -item[1])), typical, unproven)
+
+
+def share_of_tail(run: Measurements, slow: SlowRows, slowest: np.ndarray, excess_ms: np.ndarray) -> float:
+    """The share of the `slowest` requests' extra time that the slow rows in flight with them can account for."""
+    sent, ended = in_flight(run.columns)
+    heavy = np.flatnonzero(np.isin(run.columns["row"], list(slow.extra_ms)))
+    extra = np.array([slow.extra_ms[row] for row in run.columns["row"][heavy].tolist()])
+
+    def extra_before(times: np.ndarray, moments: np.ndarray) -> np.ndarray:
+        order = np.argsort(times[heavy])
+        return np.concatenate([[0], np.cumsum(extra[order])])[np.searchsorted(times[heavy][order], moments)]
+
+    overlapping = extra_before(sent, ended[slowest]) - extra_before(ended, run.columns["start_s"][slowest])
+    return float(np.minimum(overlapping, excess_ms).sum() / excess_ms.sum())
