@@ -41,7 +41,7 @@ def rows() -> Rows:
         add_python(folder, "first", FIXED_COST, [1], parameters={"ms": 2}, dynamic_batching=False)
         add_python(folder, "fixed", FIXED_COST, [1], parameters={"ms": 5}, dynamic_batching=False)
         repo = wb.Repository(folder / "models")
-        steps = wb.Config.ensemble("steps", [repo["first"], repo["moody"]], wires={"moody.x": "first.y"})
+        steps = wb.Config.ensemble("steps", [repo["first"], repo["moody"]], wires={"moody.x": "y"})
         repo.add("steps", config=steps)
         bursts = {"rate": 130, "poisson": True, "requests": 250}
         cases = [

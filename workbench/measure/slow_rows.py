@@ -1,7 +1,7 @@
 """Finding the rows of the data that are slow whenever they are sent.
 
-Rows go round in one order, so those that queue behind a slow row, or share its batch, are slow every time too. Only
-a request with no other in flight shows what its row costs. Where a run has none, `check` sends the suspects alone.
+Rows go round in one order, so those that queue behind a slow row, or share its batch, are slow every time too. So
+are those that meet a pause at every hundredth call. `check` tells them apart, by sending the suspects again, alone.
 """
 
 from __future__ import annotations
@@ -18,9 +18,8 @@ from .workload import Workload
 
 SLOW = 1.5  # times the typical request's time
 _CHANCE = 0.001  # that noise alone makes any row of a run a suspect
-_SECONDS = 2.0  # for sending suspects again
+_SECONDS, _SECONDS_IF_TRACED = 1.0, 3.0  # for sending suspects again
 _TYPICAL_ROWS = 5
-_TRIES = 3
 _MOST_ON_ONE_SEND = 64  # suspects
 
 
@@ -68,18 +67,18 @@ def _suspects(sends: _Sends, on_one_send: bool = False) -> list[int]:
 
 
 def check(workload: Workload, dispatcher: Dispatcher[object], records: Records, traced: bool) -> dict[str, object]:
-    """Send alone the suspects that never were, beside a few typical rows. Returns the facts for the run.
+    """Send the suspects one at a time, beside a few typical rows. Returns the facts for the run.
 
     A traced run is there to explain its tail, so it also checks rows that it sent too seldom to suspect.
     """
     if workload.made_up or workload.cached or not records.answered:
         return {}
     sends = _sends(records.columns())
-    proven = set(_suspects(sends)) & set(sends.rows[sends.alone].tolist())
-    suspects = [row for row in _suspects(sends, on_one_send=traced) if row not in proven]
+    suspects = _suspects(sends, on_one_send=traced)
     if not suspects:
         return {}
-    deadline = time.monotonic() + _SECONDS
+    seconds, tries = (_SECONDS_IF_TRACED, 3) if traced else (_SECONDS, 2)
+    deadline = time.monotonic() + seconds
 
     def alone(row: int) -> float:
         workload.rewind(workload.place_of(row))
@@ -91,7 +90,7 @@ def check(workload: Workload, dispatcher: Dispatcher[object], records: Records, 
     middle = np.argsort(np.abs(sends.ms - np.median(sends.ms)))[:_TYPICAL_ROWS]
     typical_times: list[float] = []
     for row in sends.rows[middle].tolist():
-        if not typical_times or time.monotonic() < deadline - _SECONDS / 2:
+        if not typical_times or time.monotonic() < deadline - seconds / 2:
             typical_times.append(alone(row))
     typical = float(np.median(typical_times))
     checked = []
@@ -99,7 +98,7 @@ def check(workload: Workload, dispatcher: Dispatcher[object], records: Records, 
         if np.isnan(typical) or time.monotonic() > deadline:
             break
         times = [alone(row)]
-        while len(times) < _TRIES and times[-1] > SLOW * typical and (len(times) < 2 or time.monotonic() < deadline):
+        while len(times) < tries and times[-1] > SLOW * typical:
             times.append(alone(row))
         if not np.isnan(times).any():
             checked.append([row, min(times)])

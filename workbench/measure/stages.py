@@ -27,11 +27,11 @@ SERVER = Stage("", "rest of the server")
 OUTSIDE = Stage("", "network and client")
 
 
-def split(columns: Columns, steps: list[str], chosen: np.ndarray) -> dict[Stage, np.ndarray]:
-    """Each stage's milliseconds, for the chosen requests. Without traces, there are only the client's two."""
+def split(columns: Columns, steps: list[str] | None, chosen: np.ndarray) -> dict[Stage, np.ndarray]:
+    """Each stage's milliseconds, for the chosen requests. Without traces, `steps` is None."""
     sent = columns["from_send_ms"][chosen].astype(float)
     unsent = columns["latency_ms"][chosen] - sent
-    if "server_ms" not in columns:
+    if steps is None:
         return {UNSENT: unsent, SENT: sent}
     server = np.minimum(columns["server_ms"][chosen], sent)  # Triton's last timestamp may follow the answer
     inside = _critical_path(columns, steps, chosen, server)

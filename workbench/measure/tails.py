@@ -37,7 +37,7 @@ class Tail(Shown):
         self._run = run
         columns = run.columns
         usable = columns["error"] == 0
-        self._traced = bool(np.isfinite(columns.get("server_ms", np.nan) + columns["latency_ms"])[usable].any())
+        self._traced = "server_ms" in columns and bool(np.isfinite(columns["server_ms"][usable]).any())
         if self._traced:
             usable &= np.isfinite(columns["server_ms"])
         order = np.flatnonzero(usable)[np.argsort(columns["latency_ms"][usable])]
@@ -47,8 +47,8 @@ class Tail(Shown):
         self.slowest_ms = float(columns["latency_ms"][self._slowest].mean(dtype=float))
         self._extra_ms = self.slowest_ms - self.typical_ms
 
-        steps = run.facts["trace"]["steps"] if self._traced else []
-        typical, slowest = (stages.split(columns, steps, chosen) for chosen in (self._typical, self._slowest))
+        steps = run.facts["trace"]["steps"] if self._traced else None
+        typical, slowest = (stages.split(columns, steps, chosen) for chosen in self._groups())
         self._stages = {stage: (float(typical[stage].mean()), float(slowest[stage].mean())) for stage in typical}
         if not run.rate:
             del self._stages[stages.UNSENT]
@@ -105,10 +105,12 @@ class Tail(Shown):
         if stage == stages.UNSENT:
             return ("queueing" if queueing else "network or client"), f"{share} were spent waiting to be sent."
         if stage == stages.OUTSIDE:
-            return "network or client", f"{share} were spent in the network, in this process, or waiting to be read."
+            return (
+                "network or client",
+                f"{share} were spent in the network, in this process, or before Triton read them.",
+            )
         if stage == stages.SERVER:
-            places = "receiving, between steps or replying"
-            return "server", f"{share} were spent {places}."
+            return "server", f"{share} were spent receiving, between steps or replying."
         self.step = stage.step or self._run.settings["model"]
         if stage.part == "queue":
             return "queueing", f"{share} were spent in the queue of {self.step}, behind executions of the usual length."

@@ -96,6 +96,7 @@ class Tracing:
             self._path = Path(server_file)
         self._disposable = nearby and self._path == Path(server_file) and Path(server_file).name == TRACE_FILE
         self._ended = array("I")
+        self._interrupted = False
         self.columns: Columns = {}
         self.facts: dict[str, Any] = {"prefix": f"wb-{secrets.token_hex(6)}-", "file": server_file, "steps": []}
 
@@ -106,13 +107,19 @@ class Tracing:
             self._management.trace_settings(self._workload.caller.name, _SETTINGS, _TIMEOUT)
             self._workload.give_ids(f"{self.facts['prefix']}{count}" for count in itertools.count())
             yield _Numbering(dispatcher, self._ended)
-        finally:
-            try:
-                self._put_back()
-            except KeyboardInterrupt:
-                self._put_back()
-                raise
-            self._workload.give_ids(None)
+        except BaseException:
+            self._switch_off()
+            self.collect(Records(interrupted=True))  # to remove the files
+            raise
+        self._switch_off()
+
+    def _switch_off(self) -> None:
+        try:
+            self._put_back()
+        except KeyboardInterrupt:
+            self._interrupted = True
+            self._put_back()
+        self._workload.give_ids(None)
 
     def _put_back(self) -> None:
         """Triton does not say which settings were the model's own. Those that differ from the server's were."""
@@ -130,6 +137,7 @@ class Tracing:
 
     def collect(self, records: Records) -> None:
         """Read the traces, if they can be seen from here. Triton writes the last once its settings are put back."""
+        records.interrupted |= self._interrupted
         numbers = np.array(self._ended)[: len(records.error)]
         self.columns = {"request_number": numbers}
         if self._path is None:
