@@ -15,6 +15,7 @@ import workbench as wb
 from workbench.client.model import caller_of
 from workbench.measure import tracing
 from workbench.measure.trace_files import Traces
+from workbench.measure.workload import Workload
 
 EVERY_TWENTIETH = """
     calls = []
@@ -97,18 +98,19 @@ def test_a_stream_is_traced(client):
 
 
 @pytest.mark.parametrize("fault", [KeyboardInterrupt, ZeroDivisionError])
-def test_a_models_own_settings_are_put_back_when_a_run_is_cut_short(client, fault):
-    def until(run):
+def test_a_models_own_settings_are_put_back_when_a_run_is_cut_short(client, fault, monkeypatch):
+    def check(self, reply):
         raise fault
 
+    monkeypatch.setattr(Workload, "check", check)
     model = client["sleep"]
     before = settings(model, {"trace_rate": ["7"]})
     try:
         if fault is KeyboardInterrupt:
-            assert wb.bench(model, seconds(1), warmup=0, trace=True, until=until).interrupted
+            assert wb.bench(model, seconds(1), warmup=0, trace=True).interrupted
         else:
             with pytest.raises(fault):
-                wb.bench(model, seconds(1), warmup=0, trace=True, until=until)
+                wb.bench(model, seconds(1), warmup=0, trace=True)
         assert settings(model) == before
     finally:
         settings(model, {"trace_rate": []})

@@ -13,16 +13,18 @@ from typing import Any
 import numpy as np
 
 from .._helpers.display import Progress, number
+from .._helpers.files import StrPath
 from .._helpers.version import VERSION
 from ..client.model import Model, caller_of
 from ..client.versions import shown
 from ..engines import frameworks
 from ..errors import InputError, WorkbenchError, check_options, positive
-from . import cluster, replies
+from . import cluster, replies, slow_rows
 from .counters import Figures, Meter
 from .load import Columns, Load, Records, check_concurrency, drive, resend_stalled, warm_up
 from .resources import Sampler
 from .run import Run
+from .tracing import Tracing
 from .workload import OPTIONS, Workload
 
 _SHORTEST = 1.5  # seconds, for a run that stops by itself
@@ -48,6 +50,7 @@ def bench(
     shapes: Mapping[str, Sequence[int]] | None = None,
     executor: object = None,
     metrics_url: str | None = None,
+    trace: bool | StrPath = False,
     progress: bool | None = None,
     **options: Any,
 ) -> Run:
@@ -71,6 +74,8 @@ def bench(
         executor: A Dask client or a process pool whose workers share the load. By default, this process sends it.
         metrics_url: Triton's Prometheus metrics, such as "http://host:8002/metrics", for `run.resources`. By default,
             those of a server that this process started.
+        trace: True to have Triton time each request's stages, for `run.tail()`. For a server on another machine, the
+            path at which this one sees its trace file, if it does. Default False.
         progress: Whether to show a bar. By default, in a terminal or a notebook.
         **options: `pad`, `timeout` (seconds), `outputs`, `parameters` and `priority`, as in `map`.
     """
@@ -87,11 +92,14 @@ def bench(
             raise InputError("poisson= and max_in_flight= go with rate=.")
         if until is not None and (not callable(until) or duration or requests or executor is not None):
             raise InputError("until= takes a function of the run, and goes without duration=, requests= and executor=.")
+        if trace and executor is not None:
+            raise InputError("trace= goes without executor=. Trace a run that this process sends.")
         check_concurrency(model, concurrency or 1)
         most = max_in_flight or (256 if endpoint.remote else 2 * endpoint.in_flight)
         load = Load(int(most if rate else concurrency or 1), rate and float(rate), poisson, duration, requests)
         workload = Workload(model, data, batch_size, shapes, **options)
         sampler = Sampler(model, metrics_url)
+        tracing = Tracing(workload, trace) if trace else None
         if executor is not None:
             load.duration = duration or (None if requests else _SHARED)
             recipe = {"data": workload.data, "batch_size": batch_size, "shapes": shapes, **options}
@@ -108,18 +116,29 @@ def bench(
             if warm_up(workload, dispatcher, load, warmup).interrupted:
                 return make_run(workload, load, [Records(interrupted=True)], {})
             meter = Meter(workload.caller)
-            with sampler:
-                records = drive(workload, dispatcher, load, _Watcher(workload, load, bar, until))
+            with tracing.switched_on(dispatcher) if tracing else contextlib.nullcontext(dispatcher) as sender, sampler:
+                records = drive(workload, sender, load, _Watcher(workload, load, bar, until))
             figures = Figures({})
+            sent_alone: dict[str, object] = {}
             try:
                 # Before the dispatcher gives its connections back: behind a proxy, they may lead to other replicas.
                 if records.interrupted:
                     meter.timeout = _AFTER_INTERRUPT
                 figures = meter.figures(len(records.error) + dispatcher.pending, records.answered)
                 resend_stalled(workload, dispatcher, records, load.concurrency)
+                if tracing:
+                    tracing.measure_cost(dispatcher, load, records)
+                sent_alone = slow_rows.check(workload, dispatcher, records, traced=bool(tracing))
             except KeyboardInterrupt:
                 records.interrupted = True
-        return sampler.add_to(make_run(workload, load, [records], *figures))
+        if tracing:
+            tracing.collect(records)
+        run = make_run(workload, load, [records], *figures)
+        run.facts |= sent_alone
+        if tracing:
+            run.columns |= tracing.columns
+            run.facts["trace"] = tracing.facts
+        return sampler.add_to(run)
     except WorkbenchError as error:
         raise error.about(f"model {model.name!r}") from None
 
@@ -208,6 +227,10 @@ def make_run(
         "worker_error": str(lost[0]) if lost else "",
     }
     columns, reply_ms = _merged(kept, kinds, several_workers=len(shares) > 1)
+    sizes = {} if workload.made_up else workload.input_bytes
+    if len(set(sizes.values())) > 1:
+        rows, which = np.unique(columns["row"], return_inverse=True)
+        columns["input_bytes"] = np.array([sizes[row] for row in rows.tolist()], np.uint32)[which]
     return Run(columns, facts, reply_ms)
 
 

@@ -12,10 +12,11 @@ import numpy as np
 from .._helpers.display import Part, Shown, Table, number
 from .._helpers.files import StrPath
 from ..errors import names_misspelt_options
-from . import resources, stats, storage
+from . import resources, stats, storage, tracing
 from .explain import sentences
 from .measurements import Measurements, Metric
 from .replies import Replies
+from .tails import Tail
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -93,7 +94,20 @@ class Run(Measurements, Shown):
 
     def explain(self) -> str:
         """What the figures mean, in a few sentences."""
-        return " ".join([*sentences(self), *resources.sentences(self)])
+        return " ".join([*sentences(self), *resources.sentences(self), *tracing.sentences(self)])
+
+    @names_misspelt_options
+    def tail(self, trace: StrPath | None = None) -> Tail:
+        """Where the slowest 1% of the requests spent their time, against the typical request, and why.
+
+        Args:
+            trace: The server's trace file, or a folder with its numbered parts, for a traced run that could not read
+                them itself. The run keeps the traces. By default, those that it has are used.
+        """
+        if trace is not None:
+            tracing.add_traces(self, trace)
+            vars(self).pop("requests", None)  # it has more columns now
+        return Tail(self)
 
     @names_misspelt_options
     def plot(self, ax: Axes | None = None) -> Axes:

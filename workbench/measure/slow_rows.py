@@ -71,7 +71,7 @@ def check(workload: Workload, dispatcher: Dispatcher[object], records: Records, 
 
     A traced run is there to explain its tail, so it also checks rows that it sent too seldom to suspect.
     """
-    if workload.made_up or workload.cached or not records.answered:
+    if workload.made_up or workload.cached or records.interrupted or not records.answered:
         return {}
     sends = _sends(records.columns())
     suspects = _suspects(sends, on_one_send=traced)

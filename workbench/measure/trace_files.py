@@ -19,7 +19,7 @@ _ENTRY = re.compile(
     rb'|"model_name":"([^"]*)","model_version":-?\d+(?:,"request_id":"([^"]*)")?(?:,"parent_id":(\d+))?)\}'
 )
 _ARRIVALS = (b"HTTP_RECV_START", b"GRPC_WAITREAD_END", b"REQUEST_START")
-_DEPARTURES = (b"HTTP_SEND_END", b"GRPC_SEND_END", b"REQUEST_END")
+_DEPARTURES = (b"HTTP_SEND_END", b"GRPC_SEND_END", b"INFER_RESPONSE_COMPLETE", b"REQUEST_END")
 _EDGES = (b"QUEUE_START", b"COMPUTE_START", b"COMPUTE_INPUT_END", b"COMPUTE_OUTPUT_START", b"COMPUTE_END")
 STAGES = ("queue", "input", "compute", "output")  # between those timestamps
 _MOST_CALLS = 8  # of one step in one request; a decoupled step can call the next any number of times
@@ -78,7 +78,8 @@ class Traces:
             for entry in _ENTRY.finditer(text):
                 trace, moment, nanoseconds, model, request_id, parent = entry.groups()
                 if moment:
-                    stamps[trace][moment] = int(nanoseconds)
+                    if nanoseconds != b"0":  # a moment that Triton did not note
+                        stamps[trace][moment] = int(nanoseconds)
                 elif parent:
                     children[parent].append((model.decode(errors="replace"), trace))
                 elif request_id in self._places:

@@ -137,7 +137,6 @@ class Tracing:
 
     def collect(self, records: Records) -> None:
         """Read the traces, if they can be seen from here. Triton writes the last once its settings are put back."""
-        records.interrupted |= self._interrupted
         numbers = np.array(self._ended)[: len(records.error)]
         self.columns = {"request_number": numbers}
         if self._path is None:
@@ -161,11 +160,13 @@ class Tracing:
 
     def measure_cost(self, dispatcher: Dispatcher[object], load: Load, records: Records) -> None:
         """Send the run's first requests again, now that they are not traced."""
+        records.interrupted |= self._interrupted
         workload = self._workload
         traced = records.columns()
         order = np.argsort(traced["start_s"])
         first = order[traced["start_s"][order] < _COMPARED]
-        if not len(first) or (workload.cached and workload.repeats):  # the cache would answer them
+        from_cache = workload.cached and workload.repeats
+        if records.interrupted or from_cache or not len(first):
             return
         workload.rewind(records.first_request)
         again = drive(workload, dispatcher, dataclasses.replace(load, duration=None, requests=len(first)))

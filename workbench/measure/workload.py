@@ -6,10 +6,12 @@ import itertools
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from .. import tensors
 from ..client.model import Model, caller_of
 from ..client.rows import Rows
 from ..client.sequence import sequence_id
@@ -109,6 +111,7 @@ class Workload:
         self.places = self._sample.places  # for each of `rows`, its number in the data
         self._first_places = [int(self.places[request.rows[0]]) for request in self._sample.requests]
         self._new_places = itertools.count(0, self.size)  # of made-up rows that never come again
+        self._ids: Iterator[str] | None = None
         self._prepared = []
         if not signature.stateful and self.repeats:
             prepared = {id(request): self._prepare(request) for request in self._sample.distinct}
@@ -182,13 +185,33 @@ class Workload:
         in_turn = itertools.islice(itertools.cycle(self._first_places), self.place, None)
         self.first_rows: Iterator[int] = in_turn if self.repeats else self._new_places
         self.requests: Iterator[object]
-        if self._prepared:
+        if self._prepared and not self._ids:
             self.requests = itertools.islice(itertools.cycle(self._prepared), self.place, None)
         elif self._made_up and not self.repeats:
             self.requests = map(self._prepare, self._new_requests(self._made_up))
         else:
             requests = itertools.islice(itertools.cycle(self._sample.requests), self.place, None)
             self.requests = map(self._prepare, requests)
+
+    def give_ids(self, ids: Iterator[str] | None) -> None:
+        """From here on, each request is made when it is due, with the next of these ids. None ends that."""
+        self._ids = ids
+        self.rewind(self.place)
+
+    def place_of(self, row: int) -> int:
+        """The number of a request that begins with this row of the data."""
+        return self._first_places.index(row)
+
+    @cached_property
+    def input_bytes(self) -> dict[int, int]:
+        """The size of each request's tensors, by the row that it begins with."""
+        datatypes = self.rows.signature.datatypes
+        return {
+            int(self.places[request.rows[0]]): sum(
+                tensors.wire_size(array, datatypes[name]) for name, array in request.batch.arrays.items()
+            )
+            for request in self._sample.distinct
+        }
 
     def skip(self, count: int) -> None:
         """Note that `count` more requests were taken."""
@@ -208,7 +231,7 @@ class Workload:
                 yield Request(rows, batch, batch.index)
 
     def _prepare(self, request: Request) -> object:
-        call = self.call
+        call = self.call._replace(id=next(self._ids)) if self._ids else self.call
         if self.caller.signature.stateful:  # each request is a whole sequence
             flags = {"sequence_id": sequence_id(self.caller.description), "sequence_start": True, "sequence_end": True}
             call = call._replace(parameters=json.dumps(json.loads(call.parameters) | flags), repeatable=False)
