@@ -28,7 +28,7 @@ def infer(x):
 TritonPythonModel = kit.model(infer)
 """
 PLANTED = [17, 58]
-TIMES = 4
+TIMES = 3
 
 
 def rows() -> Rows:

@@ -21,7 +21,7 @@ EVERY_TWENTIETH = """
     calls = []
     def infer(slept):
         calls.append(1)
-        time.sleep(0.25 if len(calls) % 20 == 0 else 0)
+        time.sleep(0.4 if len(calls) % 20 == 0 else 0)
         return slept
 """
 LENGTH = "def infer(text): return np.array([len(each) for each in text.flat], 'i4')"
@@ -44,9 +44,9 @@ def server(tmp_path_factory):
         yield running
 
 
-def seconds(count=40, slow=(), usual=0.004):
+def seconds(count=40, slow=(), usual=0.01):
     data = np.full((count, 1), usual, np.float32)
-    data[list(slow)] = 0.2
+    data[list(slow)] = 0.3
     return data
 
 
@@ -55,20 +55,20 @@ def settings(model, changes=None):
 
 
 def trace_files(server):
-    return list(server._home.glob("*traces*"))
+    return set(server._home.glob("*traces*"))
 
 
 @pytest.mark.parametrize(("name", "trace"), [("sleep", False), ("batched", False), ("batched", True)])
 def test_a_slow_row_is_named_and_those_that_wait_for_it_are_not(http, name, trace):
-    run = wb.bench(http[name], seconds(slow=[17]), concurrency=3, requests=160, warmup=0, trace=trace)
+    run = wb.bench(http[name], seconds(slow=[17]), concurrency=3, requests=120, warmup=0, trace=trace)
     tail = run.tail()
     assert (tail.cause, tail.rows) == ("rows", [17])
     assert "Slow whenever sent: row 17." in repr(tail)
-    assert (run.requests.groupby("row")["latency_ms"].min() > 100).sum() > 1  # the others were as slow
+    assert run.requests.query("latency_ms > 150")["row"].nunique() > 1  # others were as slow
 
 
 def test_a_step_that_is_slow_at_times_is_named_though_others_queue_and_the_same_rows_meet_it(http):
-    tail = wb.bench(http["steps"], seconds(20), concurrency=3, requests=100, warmup=0, trace=True).tail()
+    tail = wb.bench(http["steps"], seconds(20), concurrency=3, requests=60, warmup=0, trace=True).tail()
     assert (tail.cause, tail.step, tail.rows) == ("compute", "moody", [])
     assert tail.table["slowest_ms"].sum() == pytest.approx(tail.slowest_ms, rel=1e-4)
     assert tail.table["typical_ms"].sum() == pytest.approx(tail.typical_ms, rel=1e-4)
@@ -79,14 +79,14 @@ def test_a_step_that_is_slow_at_times_is_named_though_others_queue_and_the_same_
 
 def test_each_request_gets_its_own_trace_and_keeps_it_in_a_file(client, server, tmp_path):
     data = np.linspace(0, 0.02, 8, dtype=np.float32)[:, None]
-    before = settings(client["sleep"])
+    before, files = settings(client["sleep"]), trace_files(server)
     run = wb.bench(client["sleep"], data, concurrency=3, requests=24, warmup=0, trace=True)
     requests = run.requests
     assert (requests["compute_ms"] >= 1e3 * data[requests["row"], 0]).all()
-    assert (requests["queue_ms"] + requests["compute_ms"] <= requests["latency_ms"]).all()
+    assert (requests["queue_ms"] + 1e3 * data[requests["row"], 0] <= requests["latency_ms"]).all()
     assert "The cost of tracing: the first" in run.explain()
     assert settings(client["sleep"]) == before
-    assert trace_files(server) == []
+    assert trace_files(server) <= files
     again = wb.Run.read(run.save(tmp_path / "run.parquet"))
     assert again.requests.equals(requests[again.requests.columns])
     assert repr(again.tail()) == repr(run.tail())

@@ -98,10 +98,13 @@ def check(workload: Workload, dispatcher: Dispatcher[object], records: Records, 
         if np.isnan(typical) or time.monotonic() > deadline:
             break
         times = [alone(row)]
+        between = []  # a typical row's times; if those are as long, it is the machine that is slow just now
         while len(times) < tries and times[-1] > SLOW * typical:
+            between.append(alone(int(sends.rows[middle[0]])))
             times.append(alone(row))
         if not np.isnan(times).any():
-            checked.append([row, min(times)])
+            stands_out = bool(between) and min(times) > SLOW * min(between)
+            checked.append([row, min(times) if stands_out else typical])
     return {"sent_alone": {"typical_ms": typical, "rows": checked}} if checked else {}
 
 
@@ -128,8 +131,8 @@ def find(run: Measurements) -> SlowRows:
     return SlowRows(dict(sorted(extra_ms.items(), key=lambda item: -item[1])), typical, unproven)
 
 
-def share_of_tail(run: Measurements, slow: SlowRows, slowest: np.ndarray, excess_ms: np.ndarray) -> float:
-    """The share of the `slowest` requests' extra time that the slow rows in flight with them can account for."""
+def added_ms(run: Measurements, slow: SlowRows, chosen: np.ndarray) -> np.ndarray:
+    """For each chosen request, the extra time of the slow rows that were in flight with it, its own included."""
     sent, ended = in_flight(run.columns)
     heavy = np.flatnonzero(np.isin(run.columns["row"], list(slow.extra_ms)))
     extra = np.array([slow.extra_ms[row] for row in run.columns["row"][heavy].tolist()])
@@ -138,5 +141,4 @@ def share_of_tail(run: Measurements, slow: SlowRows, slowest: np.ndarray, excess
         order = np.argsort(times[heavy])
         return np.concatenate([[0], np.cumsum(extra[order])])[np.searchsorted(times[heavy][order], moments)]
 
-    overlapping = extra_before(sent, ended[slowest]) - extra_before(ended, run.columns["start_s"][slowest])
-    return float(np.minimum(overlapping, excess_ms).sum() / excess_ms.sum())
+    return extra_before(sent, ended[chosen]) - extra_before(ended, run.columns["start_s"][chosen])

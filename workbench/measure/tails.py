@@ -60,11 +60,14 @@ class Tail(Shown):
 
     def _diagnose(self) -> str:
         """Set the cause and the step, and say them."""
-        if self.slowest_ms < slow_rows.SLOW * self.typical_ms:
-            return "There is no long tail: the slowest requests take less than 1.5 times as long as the typical one."
+        due_to_rows = self._is_due_to_rows()
+        if self.slowest_ms < slow_rows.SLOW * self.typical_ms and not due_to_rows:
+            finding = "There is no long tail: the slowest requests take under 1.5 times as long as the typical one."
+            stage = max(self._stages, key=lambda stage: self._stages[stage][0])
+            longest = f' Its longest stage is "{stage.label}", at {number(self._stages[stage][0])} ms.'
+            return finding + longest if self._traced else finding
         cause, where = self._from_traces() if self._traced else self._from_the_client()
-        excess = self._run.columns["latency_ms"][self._slowest] - self.typical_ms
-        if self.rows and slow_rows.share_of_tail(self._run, self._slow, self._slowest, excess) > _MOST:
+        if due_to_rows:
             self.cause = "rows"
             return f"The cause is slow rows in the data. {where if self._traced and cause else ''}".strip()
         self.cause = cause
@@ -77,6 +80,14 @@ class Tail(Shown):
             "network or client": "The cause is outside the server's timestamps.",
         }[cause]
         return f"{headline} {where}".strip()
+
+    def _is_due_to_rows(self) -> bool:
+        """Whether slow rows account for most of the extra time. Under load, the typical request meets them too."""
+        if not self.rows:
+            return False
+        typical, slowest = (slow_rows.added_ms(self._run, self._slow, chosen) for chosen in self._groups())
+        excess = self._run.columns["latency_ms"][self._slowest] - self.typical_ms
+        return bool(np.minimum(slowest - typical.mean(), excess).mean() > _MOST * self._extra_ms)
 
     def _extras(self) -> dict[Stage, float]:
         return {stage: slowest - typical for stage, (typical, slowest) in self._stages.items()}
@@ -162,10 +173,11 @@ class Tail(Shown):
             sent_once = len(np.unique(columns["row"])) > len(self._run) / 2
             if sent_once and self.slowest_ms >= slow_rows.SLOW * self.typical_ms and "trace" not in self._run.facts:
                 yield "Some rows were sent only once, which is too seldom to call them slow; a longer run would tell."
-        if "input_bytes" in columns:
-            typical, slowest = (float(np.median(columns["input_bytes"][each])) for each in self._groups())
-            if self.rows and slowest >= slow_rows.SLOW * typical:
-                yield f"The slowest requests are larger: {slowest:,.0f} bytes of input against {typical:,.0f}."
+        if self.rows and "input_bytes" in columns:
+            smallest = int(columns["input_bytes"][np.isin(columns["row"], self.rows)].min())
+            median = float(np.median(columns["input_bytes"]))
+            if smallest >= slow_rows.SLOW * median:
+                yield f"Such a request is large, with at least {smallest:,} bytes of input; the median is {median:,.0f}."
 
     def explain(self) -> str:
         """The cause, or that there is no clear one, in a few sentences."""

@@ -31,7 +31,7 @@ def waterfall(requests: Mapping[str, Mapping[str, float]], *, title: str = "", a
     stages = list(dict.fromkeys(stage for request in requests.values() for stage in request))
     if not stages:
         raise InputError('a waterfall needs stages, such as {"typical": {"queue": 1, "compute": 4}}.')
-    ax = axes(ax, (7.5, 1.8 + 0.22 * len(stages) * len(requests)), title, x="time since the request began (ms)")
+    ax = axes(ax, (7.5, 1.8 + 0.22 * len(stages) * len(requests)), title, x="latency, stage after stage (ms)")
     height = 0.8 / len(requests)
     for index, (name, request) in enumerate(requests.items()):
         lengths = np.array([request.get(stage, 0) for stage in stages], float)
