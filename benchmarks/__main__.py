@@ -20,6 +20,7 @@ PARTS = (
     "streams",
     "verdicts",
     "capacity",
+    "tails",
     "tuning",
     "soak",
 )

@@ -46,7 +46,7 @@ def server(tmp_path_factory):
 
 def seconds(count=40, slow=(), usual=0.01):
     data = np.full((count, 1), usual, np.float32)
-    data[list(slow)] = 0.3
+    data[list(slow)] = 0.25
     return data
 
 
@@ -60,7 +60,7 @@ def trace_files(server):
 
 @pytest.mark.parametrize(("name", "trace"), [("sleep", False), ("batched", False), ("batched", True)])
 def test_a_slow_row_is_named_and_those_that_wait_for_it_are_not(http, name, trace):
-    run = wb.bench(http[name], seconds(slow=[17]), concurrency=3, requests=120, warmup=0, trace=trace)
+    run = wb.bench(http[name], seconds(slow=[17]), concurrency=3, requests=160, warmup=0, trace=trace)
     tail = run.tail()
     assert (tail.cause, tail.rows) == ("rows", [17])
     assert "Slow whenever sent: row 17." in repr(tail)
@@ -193,6 +193,15 @@ def test_queueing_is_told_from_waiting_behind_a_long_execution(traced):
     work[::301] = 200
     tail = queue(work, 60, traced).tail()
     assert (tail.cause, tail.rows) == ("compute" if traced else None, [])
+
+
+def test_a_row_that_was_never_alone_is_not_called_slow():
+    work = np.full(3000, 5.0)
+    work[7::50] = 400
+    tail = queue(work, 60).tail()
+    assert tail.rows == []
+    assert tail.cause != "rows"
+    assert queue(work, 0.5).tail().rows == [7]
 
 
 def entries(trace, model, request_id, start, lengths, parent=None):

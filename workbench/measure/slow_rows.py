@@ -34,7 +34,13 @@ class _Sends(NamedTuple):
 
     rows: np.ndarray
     ms: np.ndarray  # from the send
-    alone: np.ndarray  # whether no other request of the run was in flight meanwhile
+    sent: np.ndarray  # seconds
+    ended: np.ndarray
+
+    def overlapping(self, chosen: np.ndarray | slice) -> np.ndarray:
+        """For each request, how many of the chosen ones were in flight with it. It may be one of them."""
+        begun = np.searchsorted(np.sort(self.sent[chosen]), self.ended)
+        return begun - np.searchsorted(np.sort(self.ended[chosen]), self.sent, "right")
 
 
 def in_flight(columns: Columns) -> tuple[np.ndarray, np.ndarray]:
@@ -45,9 +51,8 @@ def in_flight(columns: Columns) -> tuple[np.ndarray, np.ndarray]:
 
 def _sends(columns: Columns) -> _Sends:
     sent, ended = in_flight(columns)
-    overlapping = np.searchsorted(np.sort(sent), ended) - np.searchsorted(np.sort(ended), sent, "right")
     ok = columns["error"] == 0
-    return _Sends(columns["row"][ok], columns["from_send_ms"][ok], overlapping[ok] <= 1)
+    return _Sends(columns["row"][ok], columns["from_send_ms"][ok], sent[ok], ended[ok])
 
 
 def _suspects(sends: _Sends, on_one_send: bool = False) -> list[int]:
@@ -56,8 +61,10 @@ def _suspects(sends: _Sends, on_one_send: bool = False) -> list[int]:
     fastest = np.full(len(rows), np.inf)
     np.minimum.at(fastest, which, sends.ms)
     slow = fastest > SLOW * np.median(sends.ms)
-    noise = np.sort(sends.ms[~slow[which]])
-    as_slow = (len(noise) - np.searchsorted(noise, fastest) + 1) / (len(noise) + 1)
+    # Noise is what is slow without having been in flight with such a row.
+    others = ~slow[which]
+    noise = np.sort(sends.ms[others & (sends.overlapping((slow & (counts > 1))[which]) == 0)])
+    as_slow = (len(noise) - np.searchsorted(noise, fastest) + 1) / (others.sum() + 1)
     beyond_chance = len(rows) * as_slow**counts < _CHANCE
     order = np.argsort(-fastest)
     suspected = slow & beyond_chance
@@ -113,15 +120,16 @@ def find(run: Measurements) -> SlowRows:
     if "row" not in run.columns or not run.facts["input"]["fair_rows"] or run.cached:
         return SlowRows({}, np.nan, [])
     sends = _sends(run.columns)
+    alone = sends.overlapping(slice(None)) <= 1
     median = float(np.median(sends.ms))
     again = run.facts.get("sent_alone", {})
     checked = {int(row): float(ms) for row, ms in again.get("rows", ())}
-    typical = again.get("typical_ms") or (float(np.median(sends.ms[sends.alone])) if sends.alone.any() else median)
+    typical = again.get("typical_ms") or (float(np.median(sends.ms[alone])) if alone.any() else median)
     extra_ms = {}
     unproven = []
     for row in dict.fromkeys([*checked, *_suspects(sends)]):
         own = sends.rows == row
-        lone = [checked[row]] if row in checked else sends.ms[own & sends.alone].tolist()
+        lone = [checked[row]] if row in checked else sends.ms[own & alone].tolist()
         # What it adds alone must also be a fair part of what it added in the run, or it mostly waited there.
         least = max((SLOW - 1) * typical, 0.1 * (float(sends.ms[own].min()) - median))
         if not lone:

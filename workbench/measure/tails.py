@@ -177,7 +177,7 @@ class Tail(Shown):
             smallest = int(columns["input_bytes"][np.isin(columns["row"], self.rows)].min())
             median = float(np.median(columns["input_bytes"]))
             if smallest >= slow_rows.SLOW * median:
-                yield f"Such a request is large, with at least {smallest:,} bytes of input; the median is {median:,.0f}."
+                yield f"Such a request has at least {smallest:,} bytes of input; the median is {median:,.0f}."
 
     def explain(self) -> str:
         """The cause, or that there is no clear one, in a few sentences."""
