@@ -17,6 +17,12 @@ LIMITS_MS = (50, 42, 46, 54, 58, 62, 66, 70, 80, 100)  # each gives other arriva
 PATIENCE = 270  # seconds for the peer
 
 
+def cost_and_transit(model: wb.Model) -> tuple[float, float]:
+    """The milliseconds for which a request holds the model, and the rest of its time. They drift with the machine."""
+    cost_ms = 1e3 / wb.bench(model, concurrency=4, duration=1, warmup=0.1).throughput
+    return cost_ms, max(wb.bench(model, duration=0.5, warmup=0).value("mean") - cost_ms, 0)
+
+
 def true_rate(cost_ms: float, transit_ms: float, limit_ms: float) -> float:
     """By bisection on two million random arrivals at a queue with this fixed cost."""
     arrivals = np.random.default_rng(1).exponential(size=2_000_000).cumsum()
@@ -56,15 +62,14 @@ def rows() -> Rows:
         with wb.serve(folder / "models") as server, wb.connect(server.http_url) as client, ThreadPoolExecutor() as pool:
             model = client["ours"]
             peer = pool.submit(binary_search, server.http_url, "theirs", LIMITS_MS[0])
-            cost_ms = 1e3 / wb.bench(model, concurrency=4, duration=4).throughput
-            transit_ms = wb.bench(model, duration=2).value("mean") - cost_ms
-            found, seconds = [], []
+            costs, found, seconds = [cost_and_transit(model)], [], []
             for limit in LIMITS_MS:
                 started = time.perf_counter()
                 found.append(wb.capacity(model, p99_ms=limit, progress=False).rate)
                 seconds.append(time.perf_counter() - started)
+                costs.append(cost_and_transit(model))
             their_rate, their_seconds = peer.result()
-    truths = [true_rate(cost_ms, transit_ms, limit) for limit in LIMITS_MS]
+    truths = [true_rate(*np.mean(costs[n : n + 2], axis=0), limit) for n, limit in enumerate(LIMITS_MS)]
     ratios = np.divide(found, truths)
     yield (
         "`capacity` on a fixed-cost model, as a share of a simulated queue's rate",

@@ -27,7 +27,16 @@ Level = Mapping[str, Any]  # the value of each option that varies; shapes are in
 
 # What a sweep can vary, each with its heading in a CSV file.
 LEVELS = {"shapes": "Shapes", "batch_size": "Batch Size", "concurrency": "Concurrency", "rate": "Request Rate"}
-SPOILT = {"errors", "cache", "overloaded", "stalled", "interrupted", "lost workers", "version changed"}
+SPOILT = {
+    "errors",
+    "cache",
+    "overloaded",
+    "stalled",
+    "stream stalled",
+    "interrupted",
+    "lost workers",
+    "version changed",
+}
 _STAGES = {
     "Queue": "queue_ms",
     "Compute Input": "input_ms",
