@@ -27,7 +27,8 @@ class LoneAnswers:
     """The answers to some of a workload's rows, each sent alone to the config that serves when this is made."""
 
     def __init__(self, workload: Workload) -> None:
-        self._workload = workload
+        self.workload = workload
+        self._target = workload  # whose model gets the requests
         self._call = workload.call._replace(outputs=())
         self._rows: list[Batch] = []
         self._answers: list[Answer] = []
@@ -58,11 +59,12 @@ class LoneAnswers:
                 return ""
         return "the data has no two rows of one shape with different answers. Pass more varied data"
 
-    def check(self, max_batch_size: int, as_one_request: bool) -> None:
-        """Send the rows in pairs and in full batches, to the config that serves now. Raises `LeftOut` if it fails.
+    def check(self, workload: Workload, max_batch_size: int, as_one_request: bool) -> None:
+        """Send the rows in pairs and in full batches, to the model of `workload`. Raises `LeftOut` if it fails.
 
         The rows of a batch go at once as requests of their own, for the server to join, or else `as_one_request`.
         """
+        self._target = workload
         order = list(itertools.chain.from_iterable(self._groups.values()))
         if not order:
             return
@@ -96,10 +98,10 @@ class LoneAnswers:
 
     def _send(self, batches: Sequence[Batch]) -> list[Answer]:
         """Send these requests at once."""
-        caller = self._workload.caller
-        requests = [caller.prepare_batch(self._call, self._workload.rows, batch) for batch in batches]
+        caller = self._target.caller
+        requests = [caller.prepare_batch(self._call, self.workload.rows, batch) for batch in batches]
         answers: list[Answer] = [[] for _ in batches]
-        with contextlib.closing(self._workload.dispatcher()) as dispatcher:
+        with contextlib.closing(self._target.dispatcher()) as dispatcher:
             for number, request in enumerate(requests):
                 dispatcher.start(request, number)
             while dispatcher.pending:

@@ -87,7 +87,7 @@ def restore(manager: Manager, original: Original) -> bool:
 class Watchdog:
     """A process that runs `restore` if this one dies before `dismiss`. Credentials reach it through a pipe only."""
 
-    def __init__(self, manager: Manager, original: Original) -> None:
+    def __init__(self, manager: Manager) -> None:
         paths = [str(Path(__file__).parents[2]), *filter(None, sys.path)]
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-c", f"from {__name__} import watch; watch({os.getpid()})"],
@@ -102,8 +102,7 @@ class Watchdog:
         limit.start()
         try:
             with contextlib.suppress(BrokenPipeError):
-                pickle.dump((manager, original), self._process.stdin)
-                self._process.stdin.flush()
+                self._send(manager)
             if b"watching\n" not in self._process.stdout:
                 raise SetupError(f"{sys.executable} did not start the process that would restore it after a crash.")
         except BaseException:
@@ -112,9 +111,17 @@ class Watchdog:
         finally:
             limit.cancel()
 
-    def take_over(self) -> None:
-        """Have it restore now, without waiting for it."""
-        threading.Thread(target=self._process.communicate, name="workbench-watchdog", daemon=True).start()
+    def add(self, original: Original) -> None:
+        """Name a model to put back, before it is changed."""
+        try:
+            self._send(original)
+        except BrokenPipeError:
+            raise SetupError("the process that would restore it after a crash has ended. Tune again.") from None
+
+    def _send(self, message: Manager | Original) -> None:
+        assert self._process.stdin
+        self._process.stdin.write(pickle.dumps(message))
+        self._process.stdin.flush()
 
     def dismiss(self) -> None:
         with contextlib.suppress(BrokenPipeError), self._process:
@@ -126,21 +133,35 @@ def watch(owner: int) -> None:
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):  # what ends a whole job reaches the owner too, and then there is work
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), signal.SIG_IGN)
-    manager, original = pickle.load(sys.stdin.buffer)
+    pipe = os.fdopen(os.dup(sys.stdin.fileno()), "rb")  # Python cannot exit while a thread reads `sys.stdin`
+    manager = pickle.load(pipe)
     os.write(sys.stdout.fileno(), b"watching\n")
+    originals: list[Original] = []
+
+    def read() -> None:
+        with contextlib.suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                originals.append(pickle.load(pipe))
 
     # Our input ends when the owner dies, unless its forks hold the pipe too; so look at the parent as well.
-    reader = threading.Thread(target=os.read, args=(sys.stdin.fileno(), 1), daemon=True)
+    reader = threading.Thread(target=read, daemon=True)
     reader.start()
     while reader.is_alive() and (sys.platform == "win32" or os.getppid() == owner):
         reader.join(0.2)
 
+    time.sleep(SETTLE_SECONDS)
     deadline = time.monotonic() + _RETRY_SECONDS
+    for original in reversed(originals):
+        _keep_trying(manager, original, deadline)
+
+
+def _keep_trying(manager: Manager, original: Original, deadline: float) -> None:
     while True:
-        time.sleep(SETTLE_SECONDS)
         try:
             restore(manager, original)
             return
         except WorkbenchError as error:
             if not isinstance(error, ConnectError | DeadlineError) or time.monotonic() > deadline:
-                sys.exit(f"workbench: model {original.name!r} on {manager.url} was not restored: {error}")
+                print(f"workbench: model {original.name!r} on {manager.url} was not restored: {error}", file=sys.stderr)
+                return
+        time.sleep(SETTLE_SECONDS)

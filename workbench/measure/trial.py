@@ -1,238 +1,129 @@
-"""What tuning tries its configs on: a private copy of a model where its files can be had, or else the model itself."""
+"""The live models that a tuning is about, and whether it may copy them or reload them."""
 
 from __future__ import annotations
 
 import contextlib
 import datetime
 import re
-import secrets
-import time
-import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..client.local_servers import LocalServer
 from ..client.management import uploads
-from ..client.management.manager import Manager
-from ..client.model import Model, caller_of, manager_of
+from ..client.model import Model, manager_of
 from ..config.model_config import Config
-from ..errors import FileError, InputError, ModelError, WorkbenchError, WorkbenchWarning
+from ..errors import FileError, InputError, ModelError
 from ..tensors.description import Description
-from ..wire.address import Address
 from ..wire.management import LoadParameters
-from ..wire.triton import Triton
-from . import restore
-from .restore import Original, Watchdog
-
-_HTTP_BYTES = 2**25  # a larger copy goes over gRPC: HTTP needs base64, and newer servers cap its bodies at 64 MiB
-_UNLOAD_SECONDS = 5
-
-
-class Subject:
-    """A served model that takes other configs inside a `with` block. Leaving the block puts the server back."""
-
-    model: Model  # where the trials' requests go
-
-    def __init__(self, manager: Manager, original: Original) -> None:
-        self._manager, self._original = manager, original
-        self._current: Config | None = None
-        self._loading = False
-        self._watchdog: Watchdog | None = None
-
-    def use(self, config: Config) -> None:
-        """Serve a config, without its response cache: tuning sends the same requests over and over."""
-        config = config.replace(response_cache=None)
-        if config == self._current:
-            return
-        self._current, self._loading = None, True  # and so they stay, should the load be interrupted
-        try:
-            self._load(config)
-        except ModelError:
-            self._loading = False
-            raise
-        self._current, self._loading = config, False
-
-    def _begin(self) -> None:
-        raise NotImplementedError
-
-    def _load(self, config: Config) -> None:
-        raise NotImplementedError
-
-    def __enter__(self) -> Subject:
-        if self._manager.server is None:  # a local server ends with this process
-            self._watchdog = Watchdog(self._manager, self._original)
-        try:
-            self._begin()
-        except BaseException:
-            self.__exit__()
-            raise
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            self._restore()
-        except KeyboardInterrupt:  # an impatient second interrupt must not leave a trial's config live
-            self._loading = True
-            try:
-                self._restore()
-            except KeyboardInterrupt:
-                if self._watchdog is not None:
-                    self._watchdog.take_over()
-                    self._watchdog = None
-            raise
-        finally:
-            if self._watchdog is not None:
-                self._watchdog.dismiss()
-
-    def _restore(self) -> None:
-        name, config = self._original.name, self._original.config
-        if self._loading:
-            time.sleep(restore.SETTLE_SECONDS)
-        try:
-            pinned = restore.restore(self._manager, self._original)
-        except WorkbenchError as error:
-            if config is None:
-                raise ModelError(f"its copy may still be loaded: {error} Call client.unload({name!r}).") from None
-            raise ModelError(
-                f"its config could NOT be put back: {error} It was:\n{config.without_defaults()}"
-            ) from None
-        if pinned:
-            warnings.warn(
-                f"the server's disk has other versions of {name!r} than the live ones, so its version_policy now names "
-                f"{list(self._original.versions)}. client.load({name!r}) serves what is on the disk.",
-                WorkbenchWarning,
-                stacklevel=2,
-            )
-
-
-class PrivateCopy(Subject):
-    """One version's files, uploaded under another name."""
-
-    def __init__(self, manager: Manager, model: Model, config: Config, version: int, files: LoadParameters) -> None:
-        super().__init__(manager, Original(f"{model.name}-tuning-{secrets.token_hex(3)}"))
-        self._first, self._version, self._files = config, version, files
-
-    def _begin(self) -> None:
-        self.use(self._first)
-        self.model = Model(self._manager.service.endpoint(self._original.name), self._manager)
-
-    def _load(self, config: Config) -> None:
-        name = self._original.name
-        parameters = self._files | uploads.config_parameter(config.replace(versions=[self._version]), name)
-        server = self._manager.server
-        if server and sum(map(len, self._files.values())) > _HTTP_BYTES:
-            with contextlib.closing(Triton(Address.parse(server.grpc_url))) as over_grpc:
-                Manager(over_grpc).send_load(name, parameters)
-        else:
-            self._manager.send_load(name, parameters)
-
-    def _restore(self) -> None:
-        """Also wait for a local server to let go of the copy: stopped before then, it leaves the files in /tmp."""
-        server, name = self._manager.server, self._original.name
-        earlier_log = server.log if server else ""
-        super()._restore()
-        if server and f"successfully loaded '{name}'" in earlier_log:
-            deadline = time.monotonic() + _UNLOAD_SECONDS
-            while server.running and time.monotonic() < deadline:
-                if f"successfully unloaded '{name}'" in server.log[len(earlier_log) :]:
-                    return
-                time.sleep(0.02)
-
-
-class InPlace(Subject):
-    """The live model itself, held to the versions that it serves."""
-
-    def __init__(self, manager: Manager, model: Model, config: Config, versions: tuple[int, ...]) -> None:
-        ready = frozenset(manager.ready_models())
-        super().__init__(manager, Original(model.name, config, versions, ready))
-        self.model, self._config = model, config
-
-    def _begin(self) -> None:
-        name, live = self._original.name, self._original.versions
-        on_disk = restore.versions_after_reload(self._manager, name, self._config)
-        if on_disk != live:
-            raise InputError(
-                f"it serves version(s) {list(live)}, but a reload would serve {list(on_disk)} from the server's disk. "
-                f"Deploy those first with client.load({name!r}), or upload your own copy and tune that."
-            )
-        self._current = self._config.without_defaults()
-
-    def _load(self, config: Config) -> None:
-        # After a change of instances alone, Triton would go on reporting the trial's version policy.
-        trial = uploads.forcing_a_reload(config.replace(versions=list(self._original.versions)))
-        self._manager.override(self._original.name, trial)
+from .subjects import InPlace, Member, PrivateCopies, Subject
 
 
 class LiveModel:
-    """A served model that can be tuned. Making one changes nothing."""
+    """A served model that can be tuned, with its steps if it is an ensemble. Making one changes nothing."""
 
     def __init__(self, model: Model) -> None:
         manager = manager_of(model)
         if manager is None or manager.service.management is None:
             raise InputError("tuning changes Triton's settings, so it needs a model on a Triton server. Try wb.serve.")
         manager.management.require("model_repository", "tuning")
+        manager.require_one_server()
         self._model = model
         self._manager = manager
-        self._manager.require_one_server()
-        self.config = model.config
-        steps = [step.model for step in Description(self.config.to_dict()).steps]
-        if steps:
-            raise InputError(f"an ensemble has no batcher or instances of its own. Tune one of its steps: {steps}.")
-        if caller_of(model).signature.stateful:
-            raise InputError("it is stateful, and tuning measures single requests, not whole sequences.")
-        self._manager.require_known_fields(model.name)
-        self.versions = tuple(sorted(int(version) for version in model.metadata()["versions"]))
-        self._version = self.versions[-1] if model.version is None else int(model.version)
+        self._members: dict[str, Member] = {}
+        self._add(model, model.version)
+        # Those with a batcher and instances to tune: the model itself, or the innermost steps.
+        self.tunable = {name: each for name, each in self._members.items() if not uploads.steps_of(each.config)}
+        self.is_ensemble = model.name not in self.tunable
 
-    def smallest_batch(self) -> int:
-        """The least `max_batch_size` that the live ensembles around the model allow."""
+    def _add(self, model: Model, version: str | int | None) -> None:
+        config = model.config
+        description = Description(config.to_dict())
+        if description.signature.stateful:
+            raise InputError(
+                f"{self._who(model.name)} is stateful, and tuning measures single requests, not whole sequences."
+            )
+        self._manager.require_known_fields(model.name)
+        versions = tuple(sorted(int(number) for number in model.metadata()["versions"]))
+        called = frozenset([int(version) if version else versions[-1]])
+        if model.name in self._members:
+            called |= self._members[model.name].called
+        self._members[model.name] = Member(config, versions, called)
+        for step in description.steps:
+            self._add(Model(self._manager.service.endpoint(step.model), self._manager), step.version)
+
+    def _who(self, name: str) -> str:
+        return "it" if name == self._model.name else f"its step {name!r}"
+
+    def smallest_batch(self, name: str) -> int:
+        """The least `max_batch_size` that the live ensembles around a model allow."""
         sizes = [1]
-        for name in self._manager.ready_models() - {self._model.name}:
-            config = self._manager.live_config(name)
-            if config and any(step.model == self._model.name for step in Description(config.to_dict()).steps):
-                sizes.append(config.max_batch_size)
+        for ensemble in self._manager.ensembles_around(name):
+            config = self._manager.live_config(ensemble)
+            if config:  # one that does not batch may pass on any number of rows
+                sizes.append(config.max_batch_size or self._members[name].config.max_batch_size)
         return max(sizes)
 
     @contextlib.contextmanager
-    def subject(self, allow_reload: bool) -> Iterator[Subject]:
-        """A private copy if one can be loaded. Otherwise the model itself, if that is allowed."""
-        manager, name = self._manager, self._model.name
-        uploaded = name in manager.uploads
-        if not uploaded and name not in manager.in_repository():
-            raise InputError("it was uploaded by another client, so it could not be put back. Upload it with this one.")
-        if manager.server and not uploaded:
-            _require_unchanged(manager.server, self.config, self._version)
+    def subject(self, allow_reload: bool, tell: Callable[[str], None]) -> Iterator[Subject]:
+        """Private copies if they can be loaded. Otherwise the live models, if that is allowed."""
+        manager = self._manager
+        uploaded = self.tunable.keys() & manager.uploads.keys()
+        foreign = self.tunable.keys() - uploaded - manager.in_repository()
+        if foreign:
+            raise InputError(
+                f"{self._who(min(foreign))} was uploaded by another client, so it could not be put back. "
+                "Upload it with this one."
+            )
+        for name, member in self._members.items():
+            if manager.server and name not in manager.uploads:
+                for version in member.called:
+                    _require_unchanged(manager.server, member.config, version)
         with contextlib.ExitStack() as stack:
             try:
-                subject = stack.enter_context(self._copy())
+                files = {name: self._files(name) for name in self._members}
+                subject: Subject = PrivateCopies(manager, self._model, self._members, files)
+                subject.tell = tell
+                stack.enter_context(subject)
             except (InputError, ModelError, FileError) as error:
-                if uploaded:
+                if uploaded:  # an upload cannot be reloaded in place
                     raise error.about("its private copy failed") from None
                 if not allow_reload:
                     raise InputError(
                         f"no private copy can be tuned: {error} Tuning the model itself reloads it many times. "
                         "If nobody depends on it just now, pass allow_reload=True."
                     ) from None
-                subject = stack.enter_context(self._in_place())
+                subject = self._in_place()
+                subject.tell = tell
+                stack.enter_context(subject)
             yield subject
 
-    def _copy(self) -> PrivateCopy:
-        manager, name = self._manager, self._model.name
-        if name in manager.uploads:
-            files = uploads.files_of(manager.uploads[name], self._version)
-        elif manager.server:
-            files = uploads.file_parameters(manager.server.repository / name, self._version)
-        else:
-            raise InputError(f"{manager.url} was not started by this process, so the model's files are out of reach.")
-        return PrivateCopy(manager, self._model, self.config.without_defaults(), self._version, files)
+    def _files(self, name: str) -> LoadParameters:
+        manager = self._manager
+        files: LoadParameters = {}
+        for version in self._members[name].called:
+            if name in manager.uploads:
+                files |= uploads.files_of(manager.uploads[name], version)
+            elif manager.server:
+                files |= uploads.file_parameters(manager.server.repository / name, version)
+            else:
+                raise InputError(
+                    f"{manager.url} was not started by this process, so the files of {name!r} are out of reach."
+                )
+        return files
 
     def _in_place(self) -> InPlace:
         manager = self._manager
         manager.require_one_server(self._model.name)
-        if manager.server:
-            for version in self.versions:
-                _require_unchanged(manager.server, self.config, version)
-        return InPlace(manager, self._model, self.config, self.versions)
+        for name, member in self._members.items():
+            if name not in self.tunable and member.config.response_cache.enable:
+                raise InputError(
+                    f"the response cache of ensemble {name!r} would answer in place of its steps, and loading it "
+                    "without one would read them from the server's disk. Upload your own copy and tune that."
+                )
+            if manager.server and name in self.tunable:
+                for version in member.versions:
+                    _require_unchanged(manager.server, member.config, version)
+        return InPlace(manager, self._model, self._members)
 
 
 def _loaded_at(server: LocalServer, name: str) -> float | None:

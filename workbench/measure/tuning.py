@@ -4,29 +4,36 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import time
 import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
-from .._helpers.display import Progress, number
+from .._helpers.display import Progress
 from ..client.model import Model
 from ..errors import InputError, WorkbenchError, WorkbenchWarning, check_options, positive
 from .candidates import Candidates
-from .search import Choices, Search
+from .moves import Choices
+from .search import Search
 from .trial import LiveModel
-from .tuned import TunedConfig, Tuning
-from .workload import OPTIONS, Workload
+from .tuned import Plan, TunedConfig, TunedSteps, Tuning
+from .workload import OPTIONS
 
 Number = TypeVar("Number", int, float)
 
-_PROOF_SECONDS = 40  # how long a run may take to judge the p99, unless the budget is larger
+_MODEL_SECONDS, _ENSEMBLE_SECONDS = 30, 60
+_PROOF_SECONDS = 40  # how far a slow model may overrun the default budget, to show its p99
+_CLEAN_UP = 0.12  # the share of the budget that is kept for putting the server back
+_CLEAN_UP_SECONDS = 5  # at most
 
 
-def _batch_sizes(wanted: Sequence[int] | None, live_size: int, least: int) -> list[int]:
+def _batch_sizes(name: str, wanted: Sequence[int] | None, live_size: int, least: int) -> list[int]:
     candidates = wanted or {live_size, *(2**power for power in range(9))}
     sizes = sorted(size for size in candidates if size >= least)
     if not sizes:
-        raise InputError(f"max_batch_sizes needs a size of {least} or more, for the requests and the ensembles.")
+        raise InputError(
+            f"max_batch_sizes needs a size of {least} or more, for the requests and the ensembles that call {name!r}."
+        )
     return sizes
 
 
@@ -53,18 +60,19 @@ def tune(
     queue_delays_ms: Sequence[float] | None = None,
     instances: Sequence[int] = (1, 2, 4, 8),
     max_concurrency: int = 256,
-    budget: float = 40,
+    budget: float | None = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Tuning:
     """Find the config that gives the most throughput within a latency limit, and leave the server as it was.
 
-    It tunes a private copy of the live version if this process started the server or this client uploaded the model.
+    Of an ensemble, it tunes the steps under the ensemble's load.
+    It tunes private copies of the live version if this process started the server or this client uploaded the model.
     A config that joins more requests than the live one is tried only if rows keep their answers when they are joined.
     An interrupt returns the trials so far.
 
     Args:
-        model: A model on a Triton server.
+        model: A model or an ensemble on a Triton server.
         data: The rows to send, as `map` takes them. By default, input is made up.
         p99_ms: The limit on the 99th percentile of latency, in milliseconds. It has no default.
         allow_reload: Whether to reload the live model where no copy can be had. By default, that is refused.
@@ -72,54 +80,54 @@ def tune(
         queue_delays_ms: The batcher's delays to try, in milliseconds. By default 0, and 2% and 10% of `p99_ms`.
         instances: The instance counts to try. By default 1, 2, 4 and 8.
         max_concurrency: The most requests to keep in flight. Default 256.
-        budget: How long to search, in seconds. Default 40. Confirming the winner takes some more: for a slow model,
-            up to this long again (or 40 seconds) for each run.
+        budget: About how long the whole call may take, in seconds. By default 30, or 60 for an ensemble, and up to
+            40 more if a slow model needs them to show its p99. It ends sooner when nothing is left to tell apart.
         progress: Whether to show a bar. By default, in a terminal or a notebook.
         **options: `batch_size`, `shapes`, `pad`, `timeout`, `outputs`, `parameters` and `priority`, as in `bench`.
     """
     if not isinstance(model, Model):
         raise InputError(f"expected a Model, such as client['lenet'], got {type(model).__name__}.")
+    began = time.monotonic()
     try:
         named = [name for name in inspect.signature(tune).parameters if name != "options"]
         check_options(options, [*named, *OPTIONS])
         if p99_ms is None:
             raise InputError("give the latency limit in milliseconds, such as p99_ms=50.")
-        positive(p99_ms=p99_ms, budget=budget or 0)
+        positive(p99_ms=p99_ms, budget=budget)
         positive(whole=True, max_concurrency=max_concurrency or 0)
         sizes = _numbers("max_batch_sizes", max_batch_sizes, whole=True)
         delays = _numbers("queue_delays_ms", queue_delays_ms, whole=False)
         counts = _numbers("instances", instances, whole=True)
 
         live = LiveModel(model)
-        base = live.config.without_defaults()
-        tuning = Tuning(p99_ms, TunedConfig(base, live.versions))
+        seconds = budget or (_ENSEMBLE_SECONDS if live.is_ensemble else _MODEL_SECONDS)
+        deadline = began + seconds - min(_CLEAN_UP * seconds, _CLEAN_UP_SECONDS)
+        delays = delays or [0, round(p99_ms / 50, 1), round(p99_ms / 10, 1)]
+        candidates = Candidates(live.tunable, data, options, p99_ms)
+        search = None
         with (
             contextlib.suppress(KeyboardInterrupt),
-            live.subject(allow_reload) as subject,
-            Progress(f"tune {model.name}", None, "configs", progress) as bar,
+            Progress(f"tune {model.name}", round(seconds), "s", progress) as bar,
         ):
-            workload = Workload(subject.model, data, **options)
-            choices = Choices([], [], counts)
-            if base.max_batch_size:
-                least = max(live.smallest_batch(), workload.size)
-                usual_delays = [0, round(p99_ms / 50, 1), round(p99_ms / 10, 1)]
-                choices = Choices(_batch_sizes(sizes, base.max_batch_size, least), delays or usual_delays, counts)
-            candidates = Candidates(subject, workload, live, p99_ms, max(budget, _PROOF_SECONDS))
-            search = Search(candidates.measure, candidates.start, choices, p99_ms, max_concurrency, workload.size)
-            search.on_trial = lambda: bar.update(
-                len(search.trials), f"best {number(max(search.leader().score, 0))} rows/s"
-            )
-            tuning.trials = search.trials
-            search.run(budget)
-            tuning.winner = search.winner
-            tuning.comparison = search.comparison
-            tuning.left_out = search.left_out
-            if search.winner is not None and search.winner.setting != candidates.start:
-                tuning.best = TunedConfig(candidates.config(search.winner.setting), live.versions)
-                tuning.improved = True
-        tuning.interrupted = tuning.winner is None
+
+            def tell(doing: str) -> None:
+                bar.update(min(round(time.monotonic() - began), round(seconds)), doing, at_once=True)
+
+            with live.subject(allow_reload, tell) as subject:
+                rows = candidates.begin(subject)
+                choices = []
+                for name, member in live.tunable.items():
+                    live_size = member.config.max_batch_size
+                    if live_size:
+                        least = max(live.smallest_batch(name), min(rows, live_size))
+                        choices.append(Choices(name, _batch_sizes(name, sizes, live_size, least), delays, counts))
+                    else:
+                        choices.append(Choices(name, [], [], counts))
+                search = Search(candidates, choices, p99_ms, max_concurrency, rows, tell)
+                search.run(seconds, deadline, overtime=0 if budget else _PROOF_SECONDS)
     except WorkbenchError as error:
         raise error.about(f"model {model.name!r}") from None
+    tuning = _result(model.name, live, candidates, search, p99_ms)
     if tuning.winner is not None and not tuning.met:
         if tuning.winner.within:
             outcome = f"was shown to keep a p99 of {p99_ms:g} ms: {tuning.winner.note}. Raise budget=."
@@ -127,3 +135,27 @@ def tune(
             outcome = f"kept a p99 of {p99_ms:g} ms; best is the starting one."
         warnings.warn(f"no config of {model.name!r} {outcome}", WorkbenchWarning, stacklevel=2)
     return tuning
+
+
+def _result(name: str, live: LiveModel, candidates: Candidates, search: Search | None, p99_ms: float) -> Tuning:
+    """What the search found, or had found when it was interrupted."""
+    winner = search.winner if search else None
+    plan = winner.plan if winner else candidates.start
+    tuning = Tuning(p99_ms, _best(name, live, candidates, plan), winner=winner)
+    tuning.improved = plan != candidates.start
+    tuning.interrupted = winner is None
+    if search:
+        tuning.trials = search.trials
+        tuning.comparison = search.comparison
+        reasons = [f"in {step!r}, {why}" if live.is_ensemble else why for step, why in search.left_out.items()]
+        tuning.left_out = "; ".join(reasons)
+    return tuning
+
+
+def _best(name: str, live: LiveModel, candidates: Candidates, plan: Plan) -> TunedConfig | TunedSteps:
+    configs = candidates.configs(plan)
+    tuned = {step: TunedConfig(config, live.tunable[step].versions) for step, config in configs.items()}
+    if not live.is_ensemble:
+        return tuned[name]
+    changed = [step for step, new, old in zip(tuned, plan, candidates.start, strict=True) if new != old]
+    return TunedSteps(name, tuned, changed)
