@@ -22,6 +22,7 @@ PARTS = (
     "capacity",
     "tails",
     "tuning",
+    "analyzer",
     "soak",
 )
 

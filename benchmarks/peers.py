@@ -2,7 +2,9 @@
 
 import csv
 import functools
+import json
 import os
+import shlex
 import subprocess
 import sys
 import time
@@ -66,3 +68,47 @@ def perf_analyzer(url: str, model: str, concurrency: int, *flags: str) -> tuple[
         seconds = time.perf_counter() - started
         (row,) = csv.DictReader((folder / "out.csv").read_text().splitlines())
     return float(row["Inferences/Second"]), float(row["p50 latency"]) / 1000, seconds
+
+
+def _model_analyzer() -> Path:
+    """It needs an older tritonclient and protobuf than it asks for, so it has an environment of its own."""
+    home = _HOME / "model_analyzer"
+    program = home / "bin" / "model-analyzer"
+    if not program.exists():
+        subprocess.run([sys.executable, "-m", "venv", "--without-pip", home], check=True)
+        install = [sys.executable, "-m", "pip", "--python", home / "bin" / "python", "install", "-q"]
+        subprocess.run([*install, "triton-model-analyzer==1.58.0"], check=True)
+        subprocess.run([*install, "tritonclient==2.60.0", "protobuf<7"], check=True)
+    return program
+
+
+def model_analyzer(server: Any, model: str, p99_ms: int) -> tuple[str, int, float]:
+    """Its quick search on a running server: the best config as pbtxt, its concurrency, and the seconds taken."""
+    with scratch() as folder:
+        launcher = folder / "perf_analyzer"
+        launcher.write_text(f'#!/bin/sh\nexec {shlex.join(_perf_analyzer())} "$@"\n')
+        launcher.chmod(0o755)
+        settings = {
+            "model_repository": str(server.repository),
+            "profile_models": {model: {"cpu_only": True}},
+            "run_config_search_mode": "quick",
+            "constraints": {"perf_latency_p99": {"max": p99_ms}},
+            "triton_launch_mode": "remote",
+            "triton_http_endpoint": server.http_url.partition("://")[2],
+            "triton_grpc_endpoint": server.grpc_url.partition("://")[2],
+            "triton_metrics_url": server.metrics_url,
+            "perf_analyzer_path": str(launcher),
+            "dcgm_disable": True,
+            "skip_summary_reports": True,
+            "skip_detailed_reports": True,
+        }
+        (folder / "profile.yaml").write_text(json.dumps(settings))
+        command = [_model_analyzer(), "profile", "-f", "profile.yaml"]
+        started = time.perf_counter()
+        subprocess.run(command, cwd=folder, check=True, stdout=sys.stderr)
+        seconds = time.perf_counter() - started
+        rows = csv.DictReader((folder / "results" / "metrics-model-inference.csv").read_text().splitlines())
+        within = [row for row in rows if row["Satisfies Constraints"] == "Yes"]
+        best = max(within, key=lambda row: float(row["Throughput (infer/sec)"]))
+        config = folder / "output_model_repository" / best["Model Config Path"] / "config.pbtxt"
+        return config.read_text(), int(best["Concurrency"]), seconds

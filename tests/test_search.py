@@ -2,6 +2,7 @@
 
 import itertools
 from types import SimpleNamespace
+from unittest import mock
 
 import memory
 import numpy as np
@@ -10,83 +11,145 @@ import simulated
 
 import workbench as wb
 from workbench.measure.candidates import Candidates
-from workbench.measure.search import Choices, JoiningUnsafe, LeftOut, Search
+from workbench.measure.moves import Choices
+from workbench.measure.resources import Sampler
+from workbench.measure.search import JoiningUnsafe, LeftOut, Search
+from workbench.measure.subjects import Member
 from workbench.measure.tuned import Setting, TunedConfig, Tuning
-from workbench.measure.workload import Workload
 
-CHOICES = Choices([1, 4, 16, 64], [0, 2], [1, 2, 4])
+CHOICES = Choices("m", [1, 4, 16, 64], [0, 2], [1, 2, 4])
 START = Setting(4, None, 1)
 
 
-def ideal(setting, concurrency, seconds, prove):
-    """A model that takes 10 ms for a batch of any size, on two cores."""
+def ideal(setting, concurrency):
+    """Requests a second of a model that takes 10 ms for a batch of any size, on two cores."""
     batch = setting.max_batch_size if setting.joins else 1
-    at_once = min(batch * min(setting.instances, 2), concurrency)
-    count = 400 if prove else 100
-    latencies = np.full(count, 10 * concurrency / at_once)
-    starts = np.arange(count) * 0.01 / at_once * count / (count - 1)
-    columns = {"start_s": starts - latencies / 1e3, "latency_ms": latencies, "from_send_ms": latencies}
-    settings = {"model": "m", "data": "1 row of your data", "concurrency": concurrency, "rate": None, "batch_size": 1}
-    return wb.Run(columns | {"error": np.zeros(count, "u1")}, {"settings": settings, "kinds": [""], "messages": {}})
+    return 100 * min(batch * min(setting.instances, 2), concurrency)
 
 
-def searched(measure=ideal, choices=CHOICES, p99_ms=50, budget=60):
-    search = Search(measure, START, choices, p99_ms)
-    search.run(budget)
+class Lab:
+    """Steps that each have the rate `rate(setting, concurrency)`, on a simulated clock. Loading takes 2 s."""
+
+    def __init__(self, rate=ideal, steps=1, room=8, noise=0.0, seed=0):
+        self.rate, self.start, self.room, self.noise = rate, (START,) * steps, room, noise
+        self.random, self.loaded, self.now = np.random.default_rng(seed), [self.start], 0.0
+
+    def prepare(self, plans):
+        self.now += 2 * any(plan not in self.loaded for plan in plans[: self.room])
+        self.loaded = list(plans[: self.room])
+
+    def measure(self, plan, concurrency, seconds, turn=0, prove_for=0):
+        if plan not in self.loaded:
+            self.prepare([plan, *self.loaded])
+        rate = min(self.rate(setting, concurrency) for setting in plan) * self.random.lognormal(0, self.noise)
+        count = 400 if prove_for else 100
+        self.now += max(seconds, 400 / rate if prove_for else 0) + 0.05
+        latencies = np.full(count, 1e3 * concurrency / rate)
+        ends = np.arange(1, count + 1) / rate
+        columns = {"start_s": ends - latencies / 1e3, "latency_ms": latencies, "from_send_ms": latencies}
+        settings = {"model": "m", "data": "1 row", "concurrency": concurrency, "rate": None, "batch_size": 1}
+        facts = {"settings": settings, "kinds": [""], "messages": {}}
+        return wb.Run(columns | {"error": np.zeros(count, "u1")}, facts)
+
+
+def searched(lab, p99_ms=50, budget=30):
+    choices = [CHOICES._replace(name=f"step{number}") for number in range(len(lab.start))]
+    search = Search(lab, choices, p99_ms)
+    with mock.patch("workbench.measure.search.time", SimpleNamespace(monotonic=lambda: lab.now)):
+        search.run(budget, deadline=budget)
     return search
 
 
-def test_it_climbs_to_the_best_setting_and_confirms_it():
-    search = searched()
-    assert (search.winner.setting, search.winner.proven, search.comparison.verdict) == ((64, 0, 2), True, "faster")
+@pytest.mark.parametrize("room", [1, 2, 8])
+def test_it_climbs_to_the_best_setting_and_confirms_it(room):
+    search = searched(Lab(room=room), budget=60)
+    assert (search.winner.plan, search.winner.proven, search.comparison.verdict) == (((64, 0, 2),), True, "faster")
     assert search.comparison.ratio == pytest.approx(128)
-    assert [trial.stage for trial in search.trials[-3:]] == ["final", "confirm", "confirm"]
+    assert [trial.stage for trial in search.trials[-2:]] == ["confirm", "confirm"]
+
+
+def test_it_ends_early_when_nothing_is_left_to_tell_apart():
+    lab = Lab()
+    searched(lab, budget=100)
+    assert lab.now < 40
+
+
+@pytest.mark.parametrize("room", [1, 8])
+@pytest.mark.parametrize("budget", [10, 30])
+def test_it_keeps_to_about_the_budget(room, budget):
+    for seed in range(5):
+        lab = Lab(room=room, noise=0.1, seed=seed)
+        searched(lab, budget=budget)
+        assert lab.now < 1.1 * budget + (4 if room == 1 else 0)  # there, each change of config is a reload
+
+
+def test_close_settings_are_told_apart_through_noise():
+    def close(setting, concurrency):
+        return ideal(setting._replace(instances=1), concurrency) * {1: 0.94, 2: 1, 4: 0.94}[setting.instances]
+
+    winners = [searched(Lab(close, noise=0.05, seed=seed)).winner.plan[0] for seed in range(20)]
+    assert sum(close(winner, 256) == 6400 for winner in winners) >= 18
+
+
+def test_equally_slow_steps_are_raised_together():
+    assert searched(Lab(steps=3), budget=60).winner.plan == ((64, 0, 2),) * 3
 
 
 def test_with_no_time_or_no_setting_within_the_limit_the_start_stays():
-    assert [trial.setting for trial in searched(budget=1e-9).trials] == [START, START]
-    winner = searched(p99_ms=5).winner
-    assert (winner.setting, winner.within, winner.proven) == (START, False, False)
+    assert [trial.plan for trial in searched(Lab(), budget=1e-9).trials] == [(START,), (START,)]
+    winner = searched(Lab(), p99_ms=5).winner
+    assert (winner.plan, winner.within, winner.proven) == ((START,), False, False)
 
 
-def test_a_lucky_run_does_not_win():
-    def lucky(setting, concurrency, seconds, prove):
-        return ideal(START if prove else setting, min(concurrency, 4) if prove else concurrency, seconds, prove)
-
-    assert searched(lucky).winner.setting == START
+def test_luck_seldom_wins():
+    labs = [Lab(lambda setting, concurrency: 1000, noise=0.05, seed=seed) for seed in range(20)]
+    assert sum(searched(lab).winner.plan == (START,) for lab in labs) >= 18
 
 
 def test_a_setting_that_is_left_out_does_not_end_the_search():
-    def small(setting, *arguments, **options):
+    def small(setting, concurrency):
         if setting.max_batch_size > 16:
             raise LeftOut("out of memory")
-        return ideal(setting, *arguments, **options)
+        return ideal(setting, concurrency)
 
-    search = searched(small)
-    assert (search.winner.setting, search.trials[1].note) == ((16, 0, 2), "out of memory")
+    search = searched(Lab(small))
+    assert (search.winner.plan, search.trials[1].note) == (((16, 0, 2),), "out of memory")
 
 
 def test_where_joining_is_unsafe_the_instances_are_still_tuned():
-    def mixing(setting, *arguments, **options):
+    def mixing(setting, concurrency):
         if setting.joins:
             raise JoiningUnsafe("rows mix")
-        return ideal(setting, *arguments, **options)
+        return ideal(setting, concurrency)
 
-    search = searched(mixing)
-    assert (search.winner.setting, search.left_out) == ((4, None, 2), "rows mix")
+    search = searched(Lab(mixing))
+    assert (search.winner.plan, search.left_out) == (((4, None, 2),), {"step0": "rows mix"})
+
+
+def candidates_of(model, config, data, p99_ms, versions=(1,), served=None):
+    """The candidates of an in-memory model. `served` gains each config that it is given."""
+
+    def use(configs):
+        if served is not None:
+            served.extend(configs.values())
+        return model
+
+    members = {model.name: Member(config, versions, frozenset(versions))}
+    candidates = Candidates(members, data, {}, p99_ms, lambda: Sampler(model))
+    candidates.begin(SimpleNamespace(use=use, prepare=lambda configs: None, room=1, private=True, origins={}))
+    return candidates
 
 
 @pytest.fixture
 def tuned(monkeypatch):
     """Tunes an in-memory model, which is the same under every config."""
     simulated.use_clock(monkeypatch)
+    monkeypatch.setattr("workbench.measure.search.time", memory.time)
 
     def tune(model, p99_ms):
         config = wb.Config.from_dict(memory.config(max_batch_size=1))
-        live, subject = SimpleNamespace(config=config, versions=(1,)), SimpleNamespace(use=lambda config: None)
-        candidates = Candidates(subject, Workload(model, simulated.ROWS), live, p99_ms, longest=40)
-        search = Search(candidates.measure, candidates.start, Choices([], [], [1]), p99_ms)
-        search.run(budget=10)
+        search = Search(candidates_of(model, config, simulated.ROWS, p99_ms), [Choices("m", [], [], [1])], p99_ms)
+        search.run(10, deadline=memory.time.monotonic() + 10, overtime=40)
         return Tuning(p99_ms, config, search.trials, search.winner)
 
     return tune
@@ -106,9 +169,8 @@ def joining(together, data, alone=lambda x: x, live_joins=False, versions=(1,)):
     served = []
     model, _ = memory.model(lambda x: (together if Setting.of(served[-1]).joins else alone)(x), dims=[2])
     config = model.config.replace(max_batch_size=2, dynamic_batching=live_joins)
-    live, subject = SimpleNamespace(config=config, versions=versions), SimpleNamespace(use=served.append)
     try:
-        Candidates(subject, Workload(model, data), live, 50, 40).measure(Setting(8, 0, 1), 1, 0.01, prove=False)
+        candidates_of(model, config, data, 50, versions, served).measure((Setting(8, 0, 1),), 1, 0.01)
     except LeftOut as reason:
         return str(reason)
     return ""

@@ -15,10 +15,10 @@ from conftest import eventually
 
 import workbench as wb
 from workbench.client.management.manager import Manager
-from workbench.measure import search, stats, trial
+from workbench.measure import search, stats, subjects
 from workbench.wire.triton import Triton
 
-QUICK = {"max_batch_sizes": [4], "queue_delays_ms": [0], "instances": [1], "p99_ms": 5000}
+QUICK = {"max_batch_sizes": [4], "queue_delays_ms": [0], "instances": [1], "p99_ms": 5000, "budget": 600}
 TOKEN = "s3cret-t0ken"
 KERNEL = """
 import sys
@@ -27,7 +27,7 @@ from workbench.client.management.manager import Manager
 url, name, folder = sys.argv[1:]
 client = wb.connect(url, token=sys.stdin.readline().strip())
 model = client.upload(folder, name) if folder else client[name]
-wb.tune(model, [0.01], p99_ms=5000, max_batch_sizes=[4], instances=[1], queue_delays_ms=[0], allow_reload=True)
+wb.tune(model, [0.01], p99_ms=5000, max_batch_sizes=[4], instances=[1], budget=600, allow_reload=True)
 """
 
 
@@ -42,8 +42,8 @@ def lab(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def short_runs(monkeypatch):
-    monkeypatch.setattr(search, "PROBE", 0.02)
-    monkeypatch.setattr(search.Search, "decide", lambda self: setattr(self, "winner", self.leader()))
+    monkeypatch.setattr(search, "LONGEST_TURN", 0.02)
+    monkeypatch.setattr(search.Search, "decide", lambda self, *_: setattr(self, "winner", self.trials[0]))
     monkeypatch.setattr(stats, "p99_within", lambda latencies, limit: True)
 
 
@@ -127,8 +127,8 @@ def test_a_copy_has_its_warm_up_files_and_goes_over_grpc_if_it_is_large(lab, mon
     warm = lab.repo["warm"].replace(model_warmup=[{"name": "zero", "batch_size": 1, "inputs": sample}])
     warm.write(folder, overwrite=True)
     model, urls = lab.client.load("warm"), []
-    monkeypatch.setattr(trial, "_HTTP_BYTES", 0)
-    monkeypatch.setattr(trial, "Triton", lambda address: urls.append(address.url) or Triton(address))
+    monkeypatch.setattr(subjects, "_HTTP_BYTES", 0)
+    monkeypatch.setattr(subjects, "Triton", lambda address: urls.append(address.url) or Triton(address))
     assert wb.tune(model, [0], **QUICK | {"max_batch_sizes": [2]}).best.model_warmup == warm.model_warmup
     assert urls == [lab.server.grpc_url]
 
@@ -252,7 +252,7 @@ def test_a_killed_kernel_leaves_no_copy_of_its_upload(lab):
     serve(lab, "source")
     others = set(lab.client)
     with kernel(lab.server.http_url, "sent", lab.repo.path / "source") as process:
-        eventually(lambda: len(set(lab.client) - others) == 2, 60)
+        eventually(lambda: len(set(lab.client) - others) >= 2, 60)
         kill(process, signal.SIGKILL)
     assert set(lab.client) - others == {"sent"}
     assert lab.client["sent"].config.max_batch_size == 2

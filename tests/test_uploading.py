@@ -75,7 +75,7 @@ def test_nested_and_pinned_steps_come_along_and_leave_with_the_ensemble(remote, 
     add_chain(repo, "inner", ("scale", 1), "theirs")
     assert factor(remote.upload(add_chain(repo, "outer", "inner", "scale"))) == 2 * 7 * 3
     assert factor(remote.load("outer")) == 2 * 7 * 3
-    with pytest.raises(wb.InputError, match=r"Tune one of its steps: \['inner', 'scale'\]"):
+    with pytest.raises(wb.InputError, match=r"'theirs' are out of reach.*tune one by its name"):
         wb.tune(remote["outer"], p99_ms=50)
     quick = {"max_batch_sizes": [4], "instances": [1], "queue_delays_ms": [0]}
     wb.tune(remote["scale"], [ROW], p99_ms=5000, **quick)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from .benchmark import make_run
 from .counters import Meter
 from .joining import LoneAnswers
 from .load import Load, Records, drive, warm_up
+from .resources import Sampler
 from .run import Run
 from .search import JoiningUnsafe, LeftOut
 from .subjects import Configs, Member, Subject
@@ -30,8 +31,16 @@ _STRIDE = 101  # requests from one turn's first row to the next turn's
 class Candidates:
     """Variants of the live configs, as a `search.Lab`. It measures once `begin` has given it a subject."""
 
-    def __init__(self, members: Mapping[str, Member], data: object, options: Mapping[str, Any], p99_ms: float) -> None:
+    def __init__(
+        self,
+        members: Mapping[str, Member],
+        data: object,
+        options: Mapping[str, Any],
+        p99_ms: float,
+        sampler: Callable[[], Sampler],
+    ) -> None:
         self._members, self._data, self._options, self._p99_ms = members, data, options, p99_ms
+        self._sampler = sampler
         self._names = list(members)
         self._bases = {name: member.config.without_defaults() for name, member in members.items()}
         self._workloads: dict[str, Workload] = {}  # by the name that the requests go to, the last used last
@@ -85,11 +94,12 @@ class Candidates:
             if warm_up(workload, dispatcher, load, _WARM_UP).interrupted:
                 raise KeyboardInterrupt
             meter = Meter(workload.caller)
-            records = drive(workload, dispatcher, load, enough)
+            with self._sampler() as sampler:
+                records = drive(workload, dispatcher, load, enough)
         if records.interrupted:
             raise KeyboardInterrupt
         run = make_run(workload, load, [records], *meter.figures(len(records.error), records.answered))
-        return self._with_live_names(run)
+        return self._with_live_names(sampler.add_to(run))
 
     def _with_live_names(self, run: Run) -> Run:
         origins = self._subject.origins

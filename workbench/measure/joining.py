@@ -29,7 +29,6 @@ class LoneAnswers:
     def __init__(self, workload: Workload) -> None:
         self.workload = workload
         self._target = workload  # whose model gets the requests
-        self._call = workload.call._replace(outputs=())
         self._rows: list[Batch] = []
         self._answers: list[Answer] = []
         began = time.monotonic()
@@ -98,8 +97,8 @@ class LoneAnswers:
 
     def _send(self, batches: Sequence[Batch]) -> list[Answer]:
         """Send these requests at once."""
-        caller = self._target.caller
-        requests = [caller.prepare_batch(self._call, self.workload.rows, batch) for batch in batches]
+        caller, call = self._target.caller, self._target.call._replace(outputs=())
+        requests = [caller.prepare_batch(call, self.workload.rows, batch) for batch in batches]
         answers: list[Answer] = [[] for _ in batches]
         with contextlib.closing(self._target.dispatcher()) as dispatcher:
             for number, request in enumerate(requests):
@@ -109,7 +108,7 @@ class LoneAnswers:
                     if event.error is not None:
                         raise event.error
                     if event.reply is not None:
-                        outputs = caller.decode(event.reply, self._call, None).outputs
+                        outputs = caller.decode(event.reply, call, None).outputs
                         if outputs:
                             answers[event.token].append(outputs)
         return answers

@@ -83,14 +83,13 @@ def _near(setting: Setting, choices: Choices, rows: int, bold: bool) -> list[Set
     """The settings that differ in one field, giving each field its turn."""
     counts = _adjacent(choices.instances, setting.instances, above=2 if bold else 1)
     by_field = [[setting._replace(instances=int(count)) for count in counts]]
-    if choices.max_batch_sizes:
+    if choices.max_batch_sizes and not bold:  # these depend on how many rows the opened model has in flight
         delay = setting.queue_delay_ms
         joining = setting._replace(queue_delay_ms=choices.queue_delays_ms[0] if delay is None else delay)
         delays = choices.queue_delays_ms[:1] if delay is None else _adjacent(choices.queue_delays_ms, delay)
         by_field.append([setting._replace(queue_delay_ms=other) for other in delays])
-        if not bold:  # until then, it is not known how many rows the model can have in flight
-            sizes = _other_sizes(setting, choices.max_batch_sizes, rows)
-            by_field.append([joining._replace(max_batch_size=size) for size in sizes])
+        sizes = _other_sizes(setting, choices.max_batch_sizes, rows)
+        by_field.append([joining._replace(max_batch_size=size) for size in sizes])
     return [move for moves in itertools.zip_longest(*by_field) for move in moves if move]
 
 

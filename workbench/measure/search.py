@@ -16,7 +16,7 @@ from .tuned import Plan, Trial
 
 SHORTEST_TURN, LONGEST_TURN = 0.1, 2.0  # seconds of load
 _TURNS_IN_BUDGET = 150
-_MOST_CHALLENGERS = 4  # at a time
+_MOST_CHALLENGERS = 3  # at a time: Triton loads four models at once, and one may be for the check of joined answers
 _MOST_NEW_INSTANCES = 12
 _CLIMBING_ROUNDS, _MOST_ROUNDS = 3, 30
 
@@ -70,6 +70,8 @@ class Search:
         self._leaders = [self._start]  # the best so far, and those too close to it to tell
         self._turn_seconds = self._turn_cost = self._deadline = 0.0  # the cost includes loading and warming up
         self._rounds = 0
+        self._last_plan = self._start
+        self._reloads: list[float] = []
         self.winner: Trial | None = None
         self.comparison: Comparison | None = None  # of the favourite with the start
         self.left_out: dict[str, str] = {}  # by model, why its batching was not tuned
@@ -96,7 +98,7 @@ class Search:
         """The seconds that are left, beyond those for confirming the leader and showing its p99."""
         run = self._latest[self._leaders[0]]
         proof = 1.3 * stats.FAIR_SAMPLE * run.duration / len(run) - overtime if run else 0
-        turns = 2 * race.FEWEST_ROUNDS + 4 if self._lab.room > 1 else 4
+        turns = 2 * race.FEWEST_ROUNDS + 4 if self._lab.room > 1 else 3
         return self._deadline - time.monotonic() - min(turns * self._turn_cost + max(proof, 0), budget / 2)
 
     def climb(self, budget: float, overtime: float) -> None:
@@ -111,7 +113,7 @@ class Search:
                 return
             self._tell(f"loading {len(challengers)} config(s)")
             began = time.monotonic()
-            self._lab.prepare([*challengers[:1], *self._leaders[:2], *challengers[1:], self._start])
+            self._prepare([*challengers[:1], *self._leaders[:2], *challengers[1:], self._start])
             loading = time.monotonic() - began
             for plan in challengers:
                 if self._allowed(plan) and self._spare(budget, overtime) > 0:
@@ -135,13 +137,13 @@ class Search:
     def decide(self, budget: float, overtime: float) -> None:
         """Tell the leaders apart. The favourite owes some of its lead to luck, so fresh runs then confirm it."""
         finalists = self._leaders[: min(3, max(self._lab.room, 2))]
-        self._lab.prepare([*finalists, self._start])
+        self._prepare([*finalists, self._start])
         if len(finalists) > 1 and self._spare(budget, overtime) > len(finalists) * self._turn_cost:
             self._race("final", finalists, _MOST_ROUNDS, lambda: self._spare(budget, overtime))
         favourite = self._leaders[0]
         order = [self._start]
         if favourite != self._start:
-            self._lab.prepare([favourite, self._start])
+            self._prepare([favourite, self._start])
             self._confirm(favourite)
             better = self.comparison is not None and self.comparison.verdict == "faster"
             order.insert(0 if better or self._start not in self._feasible else 1, favourite)
@@ -180,9 +182,9 @@ class Search:
         return merits
 
     def _round(self, stage: str, plans: Sequence[Plan]) -> dict[Plan, Trial]:
-        """A turn for each, in the opposite order to the last round's."""
+        """A turn for each, from the end with the plan that ran last. So the order alternates, and saves a load."""
         self._rounds += 1
-        order = plans if self._rounds % 2 else plans[::-1]
+        order = plans[::-1] if plans[-1] == self._last_plan else plans
         return {plan: self._turn(stage, plan, self._turn_seconds) for plan in order}
 
     def _confirm(self, favourite: Plan) -> None:
@@ -262,10 +264,7 @@ class Search:
                 self._choices[reason.step] = self._choices[reason.step]._replace(max_batch_sizes=[], queue_delays_ms=[])
         else:
             trial = self._judged(stage, plan, run)
-            if plan in self._latest or plan == self._start:  # a first run also checks the answers
-                cost = time.monotonic() - began
-                self._turn_cost = max(cost, 0.8 * self._turn_cost) if self._lab.room == 1 else cost
-                self._turn_cost = max(self._turn_cost, self._turn_seconds)
+            self._note_cost(plan, time.monotonic() - began)
             factor = 0.5 if run.errors else min(0.9 * self._p99_ms / run.percentile(99), 8)
             if not trial.within or factor > 1.15:
                 self._concurrency[plan] = max(min(int(concurrency * factor), self._most_in_flight(plan)), 1)
@@ -274,6 +273,20 @@ class Search:
         self._trials.setdefault((stage, plan), []).append(trial)
         self._latest[plan] = trial.run
         return trial
+
+    def _note_cost(self, plan: Plan, seconds: float) -> None:
+        """Where one plan is served at a time, a turn includes a load. A plan's first may also check its answers."""
+        if self._lab.room == 1 and self._last_plan != plan:
+            self._reloads.append(seconds)
+        if self._reloads:
+            self._turn_cost = min(self._reloads)
+        elif plan in self._latest or plan == self._start:
+            self._turn_cost = max(seconds, self._turn_seconds)
+        self._last_plan = plan
+
+    def _prepare(self, plans: Sequence[Plan]) -> None:
+        if self._lab.room > 1:
+            self._lab.prepare(plans)
 
     def _judged(self, stage: str, plan: Plan, run: Run) -> Trial:
         within = not run.errors and run.percentile(99) <= self._p99_ms

@@ -85,7 +85,12 @@ class LiveModel:
                 subject.tell = tell
                 stack.enter_context(subject)
             except (InputError, ModelError, FileError) as error:
-                if uploaded:  # an upload cannot be reloaded in place
+                if uploaded and uploaded != self.tunable.keys():  # an upload cannot be reloaded in place
+                    raise InputError(
+                        f"no private copy can be tuned: {error} Upload all of its steps, or tune one by its name: "
+                        f"{list(self.tunable)}."
+                    ) from None
+                if uploaded:
                     raise error.about("its private copy failed") from None
                 if not allow_reload:
                     raise InputError(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import time
 import warnings
@@ -14,6 +15,7 @@ from ..client.model import Model
 from ..errors import InputError, WorkbenchError, WorkbenchWarning, check_options, positive
 from .candidates import Candidates
 from .moves import Choices
+from .resources import Sampler
 from .search import Search
 from .trial import LiveModel
 from .tuned import Plan, TunedConfig, TunedSteps, Tuning
@@ -61,6 +63,7 @@ def tune(
     instances: Sequence[int] = (1, 2, 4, 8),
     max_concurrency: int = 256,
     budget: float | None = None,
+    metrics_url: str | None = None,
     progress: bool | None = None,
     **options: Any,
 ) -> Tuning:
@@ -82,6 +85,8 @@ def tune(
         max_concurrency: The most requests to keep in flight. Default 256.
         budget: About how long the whole call may take, in seconds. By default 30, or 60 for an ensemble, and up to
             40 more if a slow model needs them to show its p99. It ends sooner when nothing is left to tell apart.
+        metrics_url: Triton's Prometheus metrics, such as "http://host:8002/metrics", for each trial's CPU, memory and
+            GPU figures. By default, those of a server that this process started.
         progress: Whether to show a bar. By default, in a terminal or a notebook.
         **options: `batch_size`, `shapes`, `pad`, `timeout`, `outputs`, `parameters` and `priority`, as in `bench`.
     """
@@ -99,11 +104,14 @@ def tune(
         delays = _numbers("queue_delays_ms", queue_delays_ms, whole=False)
         counts = _numbers("instances", instances, whole=True)
 
+        sampler = functools.partial(Sampler, model, metrics_url)
+        sampler()  # refuses a bad address before anything is loaded
+
         live = LiveModel(model)
         seconds = budget or (_ENSEMBLE_SECONDS if live.is_ensemble else _MODEL_SECONDS)
         deadline = began + seconds - min(_CLEAN_UP * seconds, _CLEAN_UP_SECONDS)
         delays = delays or [0, round(p99_ms / 50, 1), round(p99_ms / 10, 1)]
-        candidates = Candidates(live.tunable, data, options, p99_ms)
+        candidates = Candidates(live.tunable, data, options, p99_ms, sampler)
         search = None
         with (
             contextlib.suppress(KeyboardInterrupt),
