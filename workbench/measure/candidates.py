@@ -64,7 +64,7 @@ class Candidates:
         return {name: base if new == old else _changed(base, new) for (name, base), new, old in steps}
 
     def prepare(self, plans: Sequence[Plan]) -> None:
-        candidates = [self.configs(plan) for plan in dict.fromkeys(plans)]
+        candidates: list[Configs] = [self.configs(plan) for plan in dict.fromkeys(plans)]
         for step in self._unchecked(plans[0]):
             candidates.append(self._joining(step, plans[0][step].max_batch_size))
         self._subject.prepare(candidates)

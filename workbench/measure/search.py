@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import time
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -66,6 +67,7 @@ class Search:
         self._trials: dict[tuple[str, Plan], list[Trial]] = {}  # by stage and plan
         self._latest: dict[Plan, Run | None] = {}  # None for a plan that is out
         self._concurrency: dict[Plan, int] = {}  # for each plan's next run
+        self._suggested: dict[Plan, list[int]] = {}  # and as its runs so far would have it
         self._feasible: set[Plan] = set()  # those that have kept the limit in some run
         self._leaders = [self._start]  # the best so far, and those too close to it to tell
         self._turn_seconds = self._turn_cost = self._deadline = 0.0  # the cost includes loading and warming up
@@ -223,7 +225,7 @@ class Search:
             out_of_time = attempt >= 2 and time.monotonic() > self._deadline + overtime
             if trial.within or trial.run is None or concurrency == 1 or out_of_time:
                 break
-            self._concurrency[plan] = max(min(self._concurrency[plan], int(0.8 * concurrency)), 1)
+            self._concurrency[plan] = max(min(self._suggested[plan][-1], concurrency - 1), 1)
         return trial
 
     def _fit(self, plan: Plan, concurrency: int) -> Trial:
@@ -231,7 +233,7 @@ class Search:
         self._concurrency[plan] = min(concurrency, self._most_in_flight(plan))
         tried: dict[int, Trial] = {}
         while self._concurrency[plan] not in tried and len(tried) < 5:
-            concurrency = self._concurrency[plan]
+            concurrency, self._suggested[plan] = self._concurrency[plan], []
             trial = tried[concurrency] = self._turn("search", plan, self._turn_seconds / 2)
             if trial.run is None:
                 return trial
@@ -239,8 +241,18 @@ class Search:
                 break
         best = max(tried.values(), key=lambda trial: (trial.within, self._score(trial)))
         self._trials["start" if plan == self._start else "search", plan] = [best]
+        assert best.run
         self._latest[plan] = best.run
+        self._concurrency[plan] = best.run.concurrency
+        self._suggested[plan] = [best.run.concurrency]
         return best
+
+    def _suggestion(self, plan: Plan, run: Run) -> int:
+        """The concurrency for a p99 just within the limit. Past saturation, latency grows in proportion to it."""
+        factor = 0.5 if run.errors else min(0.9 * self._p99_ms / run.percentile(99), 8)
+        if 0.9 <= factor <= 1.15:
+            factor = 1
+        return max(min(int(run.concurrency * factor), self._most_in_flight(plan)), 1)
 
     def _most_in_flight(self, plan: Plan) -> int:
         """Beyond a batch running in each instance and a few waiting, more requests only queue."""
@@ -249,7 +261,7 @@ class Search:
         return min(self._max_concurrency, 4 * running)
 
     def _turn(self, stage: str, plan: Plan, seconds: float, prove_for: float = 0) -> Trial:
-        """One run. Past saturation, latency grows with the concurrency, so it sets that of the plan's next run."""
+        """One run, which also moves the concurrency of the plan's next."""
         leading = self._latest.get(self._leaders[0])
         self._tell(f"{stage}: best {number(leading.throughput)} rows/s" if leading else "the starting config")
         stage = "start" if stage == "search" and plan == self._start else stage
@@ -265,9 +277,8 @@ class Search:
         else:
             trial = self._judged(stage, plan, run)
             self._note_cost(plan, time.monotonic() - began)
-            factor = 0.5 if run.errors else min(0.9 * self._p99_ms / run.percentile(99), 8)
-            if not trial.within or factor > 1.15:
-                self._concurrency[plan] = max(min(int(concurrency * factor), self._most_in_flight(plan)), 1)
+            self._suggested[plan].append(self._suggestion(plan, run))
+            self._concurrency[plan] = statistics.median_high(self._suggested[plan][-5:])  # one stall must not set it
             if trial.within:
                 self._feasible.add(plan)
         self._trials.setdefault((stage, plan), []).append(trial)
