@@ -118,7 +118,7 @@ class Search:
             self._prepare([*challengers[:1], *self._leaders[:2], *challengers[1:], self._start])
             loading = time.monotonic() - began
             for plan in challengers:
-                if self._allowed(plan) and self._spare(budget, overtime) > 0:
+                if self._allowed(plan) and (plan == challengers[0] or self._spare(budget, overtime) > 0):
                     grows = any(new.rows_at_once > old.rows_at_once for new, old in zip(plan, centre, strict=True))
                     self._fit(plan, self._concurrency[centre] * (2 if grows else 1))
             entrants = [*self._leaders[:2], *challengers]
