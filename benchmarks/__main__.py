@@ -23,6 +23,7 @@ PARTS = (
     "tails",
     "tuning",
     "analyzer",
+    "recording",
     "soak",
 )
 

@@ -42,7 +42,7 @@ def _connect(url: str | None, timeout: float, **options: Any) -> "wb.Client":
 
 
 @contextlib.contextmanager
-def _model(
+def open_model(
     name: str, url: str | None, version: str | None, timeout: float, config: Path | None, workers: int | None
 ) -> Iterator["wb.Model"]:
     options: dict[str, Any] = {"config": wb.Config.read(config)} if config else {}
@@ -60,7 +60,7 @@ def _model(
                 yield client.model(None if "://" in name else name, version, **options)
 
 
-def _read(inputs: list[str], model: "wb.Model", **options: Any) -> Mapping[str, Sized]:
+def read_data(inputs: list[str], model: "wb.Model", **options: Any) -> Mapping[str, Sized]:
     named = all("=" in entry and not Path(entry).exists() for entry in inputs)
     data = wb.read_inputs(dict(entry.split("=", 1) for entry in inputs) if named else inputs, model, **options)
     if data.note:
@@ -134,7 +134,7 @@ def infer(
     if out:
         wb.Result.check_path(out)
         files.refuse_existing(files.file_path(out), overwrite)
-    with _model(model, url, version, timeout, config, 1) as target:
+    with open_model(model, url, version, timeout, config, 1) as target:
         if values:
             try:
                 parsed = [json.loads(value) for value in values]
@@ -144,7 +144,7 @@ def infer(
         elif text:
             result = target.map(text)
         else:
-            data = _read(inputs or [], target, format=format, shapes=row_shapes, **pictures)
+            data = read_data(inputs or [], target, format=format, shapes=row_shapes, **pictures)
             result = target.infer(data) if {len(rows) for rows in data.values()} == {1} else target.map(data)
     if out:
         result.save(out, overwrite)
@@ -204,10 +204,10 @@ def bench(
     if duration is None and requests is None:
         options["until"] = gates.can_be_baseline if save and not sweeps else gates.can_judge
     row_shapes = shapes(shape)
-    with _model(model, url, version, timeout, config, None) as target:
+    with open_model(model, url, version, timeout, config, None) as target:
         gates.check(target)
         if inputs:
-            options["data"] = _read(inputs, target, shapes=row_shapes)
+            options["data"] = read_data(inputs, target, shapes=row_shapes)
         else:
             options["shapes"] = row_shapes
         measured = wb.sweep(target, **options) if sweeps else wb.bench(target, **options)

@@ -7,7 +7,7 @@ import typer
 import workbench as wb
 
 from .common import Json, shapes, show
-from .inference import ConfigFile, Inputs, Name, Shapes, Timeout, Url, _model, _read
+from .inference import ConfigFile, Inputs, Name, Shapes, Timeout, Url, open_model, read_data
 
 
 def capacity(
@@ -31,10 +31,10 @@ def capacity(
     if p99_ms is None and first_reply_p99_ms is None and between_replies_p99_ms is None:
         raise wb.InputError("give the limit to keep, such as --p99-ms 100.")
     row_shapes = shapes(shape)
-    with _model(model, url, version, timeout, config, None) as target:
+    with open_model(model, url, version, timeout, config, None) as target:
         need = wb.capacity(
             target,
-            _read(inputs, target, shapes=row_shapes) if inputs else None,
+            read_data(inputs, target, shapes=row_shapes) if inputs else None,
             p99_ms=p99_ms,
             rate=rate,
             first_reply_p99_ms=first_reply_p99_ms,

@@ -13,6 +13,7 @@ from ..errors import InputError, positive
 from . import explain, stats
 from .benchmark import LONGEST
 from .comparison import Comparison, check_metric, compare, needs_every_row
+from .limits import NAMES, within
 from .measurements import Metric
 from .run import Run
 from .sweeps import Sweep
@@ -20,8 +21,6 @@ from .sweeps import Sweep
 # Two runs of one model differ by a few percent, so a gate that had to rule out the tolerance itself would be flaky.
 _LEEWAY = 0.15  # a run passes only if it rules out being worse by the tolerance plus this
 _BASELINE_PRECISION = 0.1  # a new baseline should leave room for the later run's own uncertainty
-_FEWEST_STREAMS = 20  # whose gaps can show that a limit is kept
-_P99_NAMES = {"p99": "p99", "first_reply_p99": "first reply's p99", "between_replies_p99": "p99 between replies"}
 
 
 class Check(NamedTuple):
@@ -62,7 +61,7 @@ class Gates:
 
     @property
     def _p99_limits(self) -> dict[str, float]:
-        limits = zip(_P99_NAMES, (self.p99_ms, self.first_reply_p99_ms, self.between_replies_p99_ms), strict=True)
+        limits = zip(NAMES, (self.p99_ms, self.first_reply_p99_ms, self.between_replies_p99_ms), strict=True)
         return {metric: limit for metric, limit in limits if limit is not None}
 
     def check(self, model: Model) -> None:
@@ -77,7 +76,7 @@ class Gates:
         """Whether a run so far is long enough for every gate to tell, or has failed already."""
         if run.errors or run.version_changed:
             return True
-        if any(_within(run, metric, limit) is None for metric, limit in self._p99_limits.items()):
+        if any(within(run, metric, limit) is None for metric, limit in self._p99_limits.items()):
             return False
         if self.baseline is None:
             return True
@@ -109,7 +108,7 @@ class Gates:
             checks += _checks("The model keeps up with the rate", overloaded)
         for metric, limit_ms in self._p99_limits.items():
             failures = [_too_slow(run, metric, limit_ms) for run in runs]
-            checks += _checks(f"The {_P99_NAMES[metric]} is at most {limit_ms:g} ms", failures)
+            checks += _checks(f"The {NAMES[metric]} is at most {limit_ms:g} ms", failures)
         if self.longest_gap_ms is not None:
             failures = [_stalled(run, self.longest_gap_ms) for run in runs]
             checks += _checks(f"No gap between replies is over {self.longest_gap_ms:g} ms", failures)
@@ -134,22 +133,8 @@ def _incomplete(run: Run) -> bool:
     return bool(run.errors or run.interrupted or run.unsent or run.lost_workers or run.version_changed)
 
 
-def _within(run: Run, metric: str, limit_ms: float) -> bool | None:
-    """Whether the true p99 is within the limit, or None if the run is too short to tell."""
-    if metric != "between_replies_p99":
-        return stats.p99_within(run.samples(metric), limit_ms)
-    if len(run.latencies) >= stats.FAIR_SAMPLE:  # the gaps of one stream are alike, so it is the streams that count
-        return run.value(metric) <= limit_ms
-    if len(run.latencies) < _FEWEST_STREAMS:
-        return None
-    low, high = run.interval(metric)
-    if low > limit_ms:
-        return False
-    return True if high <= limit_ms and not run.too_few_rows else None
-
-
 def _too_slow(run: Run, metric: str, limit_ms: float) -> str:
-    name = _P99_NAMES[metric]
+    name = NAMES[metric]
     if not len(run.latencies):
         return f"{run.title}: no request succeeded, so there is no {name}."
     if not len(run.samples(metric)):
@@ -158,7 +143,7 @@ def _too_slow(run: Run, metric: str, limit_ms: float) -> str:
         return f"{run.title}: the {name} of {number(run.value(metric))} ms is above the limit of {limit_ms:g} ms."
     if run.cached:
         return f"{run.title}: the {name} cannot be judged. {' '.join(explain.cache(run))}"
-    if _within(run, metric, limit_ms):
+    if within(run, metric, limit_ms):
         return ""
     problem = f"{run.title}: {len(run):,} requests are too few to show that the {name} is within {limit_ms:g} ms."
     if metric == "between_replies_p99":

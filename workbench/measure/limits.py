@@ -8,6 +8,7 @@ from .run import Run
 
 GAPS = "between_replies_p99"
 NAMES = {"p99": "p99", "first_reply_p99": "first reply's p99", GAPS: "p99 between replies"}
+FEWEST_STREAMS = 20  # whose gaps can show that a limit is kept
 
 
 class Limits:
@@ -31,13 +32,21 @@ class Limits:
         """Whether a run kept every limit, or None if it has too few requests to tell."""
         if run.errors or run.overloaded:
             return False
-        verdicts = [_within(run, metric, ms) for metric, ms in self.ms.items()]
+        verdicts = [within(run, metric, ms) for metric, ms in self.ms.items()]
         if False in verdicts:
             return False
         return None if None in verdicts else True
 
 
-def _within(run: Run, metric: str, ms: float) -> bool | None:
-    if metric == GAPS:  # the gaps of one stream are alike, so it is the streams that must be many
-        return not run.value(metric) > ms if len(run) >= stats.FAIR_SAMPLE else None
-    return stats.p99_within(run.samples(metric), ms)
+def within(run: Run, metric: str, limit_ms: float) -> bool | None:
+    """Whether the true p99 is within the limit, or None if the run is too short to tell."""
+    if metric != GAPS:
+        return stats.p99_within(run.samples(metric), limit_ms)
+    if len(run.latencies) >= stats.FAIR_SAMPLE:  # the gaps of one stream are alike, so it is the streams that count
+        return run.value(metric) <= limit_ms
+    if len(run.latencies) < FEWEST_STREAMS:
+        return None
+    low, high = run.interval(metric)
+    if low > limit_ms:
+        return False
+    return True if high <= limit_ms and not run.too_few_rows else None

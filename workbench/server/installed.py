@@ -41,8 +41,8 @@ class Installed:
             raise SetupError(f"there is no program {expanded!r}, which {source} names. {fix}")
         self.program = Path(found).absolute()
         usage = _usage(self.program)
-        self._options = set(re.findall(r"--[\w-]+", usage))
-        if "--model-repository" not in self._options:
+        self.options = set(re.findall(r"--[\w-]+", usage))
+        if "--model-repository" not in self.options:
             raise SetupError(
                 f"{self.program}, which {source} names, is not a working tritonserver: "
                 f"--help gave {usage.strip()[:300]!r}. {fix}"
@@ -54,7 +54,7 @@ class Installed:
             folder = self.program.resolve().parent.parent / name
             if folder.is_dir():
                 settings[option] = str(folder)
-        known = [f"{option}={value}" for option, value in settings.items() if option in self._options]
+        known = [f"{option}={value}" for option, value in settings.items() if option in self.options]
         return [str(self.program), *known]
 
     def backends(self, arguments: Sequence[str]) -> list[str] | None:

@@ -145,7 +145,7 @@ class Server(Shown):
         """A trace file can be named only at the start. Nothing is traced or written until a run asks for it."""
         if any(argument.startswith("--trace-file") or "triton,file=" in argument for argument in arguments):
             return []
-        if self._installed and "--trace-config" not in self._installed._options:
+        if self._installed and "--trace-config" not in self._installed.options:
             return []
         return [f"--trace-config=triton,file={self._home / local_servers.TRACE_FILE}"]
 
