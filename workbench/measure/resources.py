@@ -31,7 +31,7 @@ _METRICS = {
     "nv_gpu_memory_used_bytes": ("gpu{}_memory_gb", 1e-9),
     "nv_gpu_power_usage": ("gpu{}_watts", 1),
 }
-_SECONDS = 0.15  # between readings, at first
+_SECONDS = 0.2  # between readings, at first
 _ANSWER_SECONDS = 1
 _MOST_BYTES = 2**25
 _IDLE_PERCENT = 30  # a GPU that is busy for less of the time is said to sit idle

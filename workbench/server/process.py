@@ -110,6 +110,7 @@ class Server(Shown):
             "--metrics-address=127.0.0.1",
             f"--metrics-port={self.ports[2]}",
             "--metrics-interval-ms=100",  # the server also waits half of this as it exits
+            "--metrics-config=counter_latencies=false",  # they cost each request time, and the statistics have them
             "--exit-on-error=false",
             "--strict-readiness=false",
             "--exit-timeout-secs=0",  # the guard unloads the models first
