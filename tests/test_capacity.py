@@ -208,3 +208,10 @@ def test_a_stream_is_held_to_its_first_reply_and_its_gaps():
 def test_mistaken_options_get_a_fix(options, words):
     with pytest.raises(wb.InputError, match=words):
         wb.capacity(taking(0.01), [1], **options)
+
+
+def test_a_queue_delay_above_the_limit_is_named_and_no_rate_is_ruled_out():
+    batching = {"max_queue_delay_microseconds": 50_000}
+    found = wb.capacity(memory.model(lambda x: x, lambda x: 0.052, dynamic_batching=batching)[0], p99_ms=40)
+    assert math.isnan(found.rate)
+    assert "Shorten the queue delay of 50 ms" in found.explain()

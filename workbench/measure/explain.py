@@ -133,7 +133,9 @@ def _where_time_goes(run: Measurements) -> Iterator[str]:
     yield f"The largest part of a request's time, {min(parts[place] / mean, 1):.0%}, is spent {place}."
     if "queue" in place:
         delay = run.settings.get("queue_delay_ms", 0)
-        if delay and queue < 1.5 * delay:
+        if queue < 0.5 * delay:
+            yield f"That is well under the queue delay of {delay:g} ms, so batches mostly fill before it ends."
+        elif queue < 1.5 * delay:
             yield f"That is mostly the queue delay of {delay:g} ms, spent waiting for a fuller batch."
         else:
             yield "More load would only add waiting; more instances or larger batches may add throughput."

@@ -117,15 +117,19 @@ class Capacity(Shown):
             yield f"No rate keeps {self._limits}." if self.rate == 0 else "There is no figure."
             yield found.obstacle
             return
+        tried = [run for run in self.runs if run.rate]
         if found.confirmation is not None:
             yield from self._answer(found.confirmation)
+        elif tried and all(self._limits.exceeded(run) for run in tried):
+            lowest = number(min(run.rate for run in tried))
+            yield f"No rate was confirmed: each that was tried broke the limit, down to {lowest} requests/s."
         elif math.isnan(self.estimate):
             yield "No rate was confirmed."
         else:
             yield f"No rate was confirmed. A rough estimate is {number(self.estimate)} requests/s."
         if found.needed_s:
             yield (
-                "The budget left too few requests for a closer answer: a p99 takes 300, and 1,000 near the limit. "
+                "The budget left no time for another run: a p99 takes 300 requests, and 1,000 near the limit. "
                 f"Try budget={math.ceil((found.seconds + found.needed_s) / 10) * 10}."
             )
         yield from self._doubts()

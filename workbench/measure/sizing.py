@@ -139,12 +139,15 @@ class _Search:
         medians = {metric: run.value(metric.replace("p99", "p50")) for metric in self._limits.ms}
         for metric in self._limits.exceeded(run):
             if self._limits.kept(run) is False or medians[metric] >= self._limits.ms[metric]:
-                delay = run.settings.get("queue_delay_ms")
+                alone = f"With one request at a time, the {NAMES[metric]} is already {number(run.value(metric))} ms"
+                delay = run.settings.get("queue_delay_ms", 0)
+                if run.value(metric) - delay < self._limits.ms[metric]:
+                    raise _NoFigure(
+                        f"{alone}, because it waits for a fuller batch. Heavy load might keep the limit, but light "
+                        f"load cannot. Shorten the queue delay of {delay:g} ms."
+                    )
                 raise _NoFigure(
-                    f"With one request at a time, the {NAMES[metric]} is already {number(run.value(metric))} ms, so "
-                    "more replicas would not help. Raise the limit, or make the model faster."
-                    + (f" Its queue delay of {delay:g} ms is part of that time." if delay else ""),
-                    rate=0.0,
+                    f"{alone}, so more replicas would not help. Raise the limit, or make the model faster.", rate=0.0
                 )
         self._unloaded = {metric: ms for metric, ms in medians.items() if not math.isnan(ms)}
         if not self._unloaded:

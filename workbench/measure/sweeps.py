@@ -158,7 +158,7 @@ class Sweep(Shown):
             plot.panels(2 if served or streams else 1, self._title()) if ax is None else np.ravel(np.array(ax, object))
         )
         levels = [label(self._level(run)) for run in runs]
-        knee = self.knee
+        knee = None if self.knee is None or self._limits.exceeded(self.knee) else self.knee
 
         def draw(on: Axes, rate: str, metrics: Sequence[str]) -> None:
             lines = {metric.replace("_", " "): [_figure(run, metric) for run in runs] for metric in metrics}
@@ -253,6 +253,8 @@ class Sweep(Shown):
 
     def _about_knee(self, best: Run) -> Iterator[str]:
         knee = self.knee
+        if knee is not None and self._limits.exceeded(knee):
+            return
         if knee is None:
             yield (
                 f"No knee was reached: throughput had not levelled off by {in_words(self._levels[best])}, "

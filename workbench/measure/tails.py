@@ -10,7 +10,7 @@ import numpy as np
 
 from .._helpers.display import Part, Shown, Table, number
 from ..errors import InputError, names_misspelt_options
-from . import slow_rows, stages, tracing
+from . import resources, slow_rows, stages, tracing
 from .measurements import Measurements
 from .stages import Stage
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MOST = 0.5  # the share of the extra time that a cause must account for
+_BUSY_PERCENT = 85
 _FEW = 5  # requests
 _LISTED = 10  # rows
 
@@ -28,7 +29,8 @@ class Tail(Shown):
 
     `cause` is "rows", "compute", "queueing", "input and output", "server", "network or client", or None where
     there is no clear one. `step` is the model or the ensemble's step at which the time went, if traces show it.
-    `rows` are the rows of the data that are slow whenever they are sent, the slowest first.
+    `rows` are the rows of the data that are slow whenever they are sent, the slowest first. A run in batches
+    cannot tell them from their neighbours, and has none.
     """
 
     def __init__(self, run: Measurements) -> None:
@@ -53,7 +55,8 @@ class Tail(Shown):
         if not run.rate:
             del self._stages[stages.UNSENT]
         self._slow = slow_rows.find(run)
-        self.rows = list(self._slow.extra_ms)
+        self._slow_starts = list(self._slow.extra_ms)  # the rows with which the slow requests begin
+        self.rows = self._slow_starts if run.batch_size == 1 else []
         self.cause: str | None = None
         self.step: str | None = None
         self._finding = self._diagnose()
@@ -83,7 +86,7 @@ class Tail(Shown):
 
     def _is_due_to_rows(self) -> bool:
         """Whether slow rows account for most of the extra time. Under load, the typical request meets them too."""
-        if not self.rows:
+        if not self._slow_starts:
             return False
         typical, slowest = (slow_rows.added_ms(self._run, self._slow, chosen) for chosen in self._groups())
         excess = self._run.columns["latency_ms"][self._slowest] - self.typical_ms
@@ -156,25 +159,27 @@ class Tail(Shown):
 
     def _about_rows(self) -> Iterator[str]:
         slow, single = self._slow, self._run.batch_size == 1
-        if self.rows:
+        if self._slow_starts:
             low, high = (number(slow.typical_ms + pick(slow.extra_ms.values())) for pick in (min, max))
-            subject = _rows(self.rows) if single else f"the batches that begin with {_rows(self.rows)}"
+            subject = _rows(self._slow_starts) if single else f"the batches that begin with {_rows(self._slow_starts)}"
             yield (
                 f"Slow whenever sent: {subject}. Alone, that takes {low if low == high else f'{low} to {high}'} ms, "
                 f"and a typical request {number(slow.typical_ms)} ms."
             )
+            if not single:
+                yield "Measure with batch_size=1 to find the rows themselves."
         if slow.unproven:
             yield (
                 f"The requests that began with {_rows(slow.unproven)} were slow each time, but never alone, so they "
                 "may only have waited. Measure with concurrency=1 to tell."
             )
         columns = self._run.columns
-        if self.cause is None and not self.rows and "row" in columns and self._run.facts["input"]["fair_rows"]:
+        if self.cause is None and not self._slow_starts and "row" in columns and self._run.facts["input"]["fair_rows"]:
             sent_once = len(np.unique(columns["row"])) > len(self._run) / 2
             if sent_once and self.slowest_ms >= slow_rows.SLOW * self.typical_ms and "trace" not in self._run.facts:
                 yield "Some rows were sent only once, which is too seldom to call them slow; a longer run would tell."
-        if self.rows and "input_bytes" in columns:
-            smallest = int(columns["input_bytes"][np.isin(columns["row"], self.rows)].min())
+        if self._slow_starts and "input_bytes" in columns:
+            smallest = int(columns["input_bytes"][np.isin(columns["row"], self._slow_starts)].min())
             median = float(np.median(columns["input_bytes"]))
             if smallest >= slow_rows.SLOW * median:
                 yield f"Such a request has at least {smallest:,} bytes of input; the median is {median:,.0f}."
@@ -182,6 +187,9 @@ class Tail(Shown):
     def explain(self) -> str:
         """The cause, or that there is no clear one, in a few sentences."""
         sentences = [self._finding, *self._about_rows()]
+        busy = resources.summary(self._run)["cpu_percent"]
+        if self.cause != "rows" and self.cause and busy > _BUSY_PERCENT:
+            sentences.append(f"The server's CPUs were {busy:.0f}% busy, which by itself can slow any stage.")
         if len(self._slowest) < _FEW:
             sentences.append(f"The slowest 1% is only {len(self._slowest)} request(s); a longer run would be surer.")
         if self._run.errors:

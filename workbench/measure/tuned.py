@@ -236,8 +236,10 @@ class Tuning(Shown):
             title = "Nothing keeps"
             sentences.append("No config met the limit.")
         if self.improved and self.comparison and self.comparison.verdict == "faster":
+            low, high = map(number, self.comparison.interval)
             sentences.append(
-                f"In fresh runs it gave {self.comparison.ratio:.2f} times the starting config's throughput."
+                f"In fresh runs it gave {number(self.comparison.ratio)} times the starting config's throughput "
+                f"(95% interval {low} to {high})."
             )
         elif self.improved:
             sentences.append("The starting config did not keep the limit.")
