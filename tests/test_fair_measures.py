@@ -240,7 +240,10 @@ def test_the_time_of_replies_from_a_thread_is_not_put_on_the_network(caching, tm
     sweep = wb.sweep(caching["threaded"], concurrency=[1, 2], requests=4, warmup=0)
     assert "network" not in sweep.runs[0].explain()
     assert "end when its execute returns" in sweep.runs[0].explain()
-    assert len(sweep.plot().figure.axes) == 1
+    legends = [ax.get_legend() for ax in sweep.plot().figure.axes]
+    labels = [text.get_text() for legend in legends if legend for text in legend.texts]
+    assert labels
+    assert "network and client" not in labels
     assert sweep.to_csv(tmp_path / "s.csv").read_text().splitlines()[1].split(",")[3] == ""
 
 

@@ -181,8 +181,8 @@ def test_only_the_broken_versions_of_a_model_file_are_left_out(live, adders, tmp
 
 def test_a_version_that_is_cut_short_or_fails_its_warmup_is_left_out(repo, adders, tmp_path):
     spec = (TensorProto.FLOAT, ("n", 4))
-    nodes = [("Gather", ["x", "rows"], ["y"])]
-    fails = zoo.onnx_file(tmp_path / "fails.onnx", nodes, {"x": spec}, {"y": spec}, {"rows": np.array([9])})
+    nodes = [("Gather", ["x", "columns"], ["y"], {"axis": 1})]
+    fails = zoo.onnx_file(tmp_path / "fails.onnx", nodes, {"x": spec}, {"y": spec}, {"columns": np.full(4, 9)})
     config = wb.Config.from_model(adders[0], warmup=True)
     repo.add("m", adders[0], config=config)
     repo.add("m", fails, config=config)
