@@ -10,6 +10,7 @@ from tritonclient.grpc.model_config_pb2 import DataType, ModelConfig, ModelInput
 from ..tensors.description import backend_of
 
 Tensor: TypeAlias = ModelInput | ModelOutput
+PART_OF = "part_of"  # the parameter in which a step of an imported model names its ensemble
 
 
 class Typed(Protocol):
@@ -38,3 +39,8 @@ def tensors(proto: ModelConfig) -> Iterator[tuple[str, str, Tensor]]:
 def model_dims(tensor: Tensor) -> list[int]:
     """The dims that the model itself sees: those after any reshape."""
     return list(tensor.reshape.shape if tensor.HasField("reshape") else tensor.dims)
+
+
+def owner(config: ModelConfig) -> str:
+    """The name of the ensemble that a model was imported for, or ""."""
+    return config.parameters[PART_OF].string_value if PART_OF in config.parameters else ""

@@ -9,6 +9,7 @@ from pathlib import Path
 # Triton passes a model's path through a shell, unquoted, to start a Python backend.
 PLAIN_NAME = re.compile(r"\w[\w.+-]*", re.ASCII)
 MAX_CONFIG_BYTES = 2**22
+PLACEHOLDER = ".gitkeep"  # Triton needs a version folder even if it is empty, and git and object stores drop empty ones
 
 # What file managers, editors and network drives leave behind.
 _CLUTTER = re.compile(

@@ -18,7 +18,7 @@ from ..errors import ConfigError, ExistsError, FormatError
 from ..lint import folder_rules, import_rules, named_files, repository_rules, text_rules
 from ..tensors.description import FILES
 from . import payload, probing, settings, storing, versions
-from .dependents import ensembles_with, owner, pinned_versions
+from .dependents import ensembles_with, pinned_versions
 from .payload import Payload
 
 
@@ -58,7 +58,7 @@ class Addition:
             ensembles = ensembles_with(folder)
             plan = self._plan(new, old, contents, pinned_versions(ensembles, folder.name))
             for ensemble in ensembles:
-                if ensemble.name != owner(new.proto):
+                if ensemble.name != fields.owner(new.proto):
                     self._note_misfit(ensemble, new)
         new = new.replace(version_policy=plan.policy)
         self.notes += plan.notes

@@ -12,13 +12,6 @@ from ..config import layout
 from ..config.model_config import Config
 from ..errors import WorkbenchError
 
-PART_OF = "part_of"  # the parameter in which a step of an imported model names its ensemble
-
-
-def owner(config: ModelConfig) -> str:
-    """The name of the ensemble that a model was imported for, or ""."""
-    return config.parameters[PART_OF].string_value if PART_OF in config.parameters else ""
-
 
 def ensembles_with(model: Path) -> list[ModelConfig]:
     """The configs of the ensembles beside a model folder that call it."""

@@ -18,7 +18,6 @@ from ..lint import named_files
 from ..lint.import_rules import KIT, imports_of
 
 Payload = dict[str, Path]
-PLACEHOLDER = ".gitkeep"  # Triton needs a version folder even if it is empty, and git drops empty ones
 
 
 def is_python(model: Path) -> bool:
@@ -90,13 +89,13 @@ def complete(payload: Payload) -> Payload:
 def stored(folder: Path, config: ModelConfig) -> Payload:
     """The files in a version folder. A label file that `config` names there belongs to the config."""
     others = {os.path.relpath(named.name, folder.name) for named in named_files.named_by(config)}
-    others.add(PLACEHOLDER)
+    others.add(layout.PLACEHOLDER)
     return {name: file for name, file in layout.files_in(folder).items() if name not in others}
 
 
 def equal(first: Payload, second: Payload) -> bool:
-    names = first.keys() - {PLACEHOLDER}
-    if names != second.keys() - {PLACEHOLDER}:
+    names = first.keys() - {layout.PLACEHOLDER}
+    if names != second.keys() - {layout.PLACEHOLDER}:
         return False
     filecmp.clear_cache()  # it goes by size and time, and a file can be rewritten within one tick
     return all(first[name] == second[name] or filecmp.cmp(first[name], second[name], shallow=False) for name in names)

@@ -13,7 +13,7 @@ from .._helpers import files
 from ..config import layout
 from ..config.model_config import Config
 from ..errors import ConfigError
-from .payload import PLACEHOLDER, Payload
+from .payload import Payload
 
 _POLICY = re.compile(r"^[ \t]*version_policy\s*:?\s*\{(?:[^{}]|\{[^{}]*\})*\}[ \t]*\n?", re.MULTILINE)
 
@@ -41,7 +41,7 @@ def store(
     if version is not None:
         contents = {f"{version}/{name}": file for name, file in (payload or {}).items()}
         if not payload:
-            contents[f"{version}/{PLACEHOLDER}"] = b""
+            contents[f"{version}/{layout.PLACEHOLDER}"] = b""
     contents.update(beside)
     stage = folder.with_name(f".adding-{secrets.token_hex(6)}")
     try:

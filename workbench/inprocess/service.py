@@ -12,13 +12,15 @@ from typing import Any
 from .._helpers import forks
 from .._helpers.version import VERSION
 from ..client.caller import Caller
-from ..config import addons, fields, layout, serving
+from ..client.management.uploads import steps_of
+from ..config import fields, layout, serving
 from ..config.model_config import Config
 from ..engines import frameworks
 from ..engines.dispatchers import LocalRequest
 from ..engines.endpoint import InProcessEndpoint, open_endpoint
 from ..errors import ConfigError, NotFoundError, WorkbenchError, unknown
 from ..lint.linter import lint
+from ..lint.repository_rules import ensemble_faults
 from ..tensors.description import Description, Step
 from ..wire.address import Address
 from ..wire.management import IndexEntry
@@ -52,7 +54,7 @@ class _Loaded:
 
     @property
     def steps(self) -> list[str]:
-        return [step.model_name for step in self.config.ensemble_scheduling.step]
+        return steps_of(self.config)
 
 
 class InProcess(Service):
@@ -109,8 +111,8 @@ class InProcess(Service):
         """As on Triton, an ensemble that went down with a step is back once all of its steps are."""
         for name in ensembles:
             with contextlib.suppress(WorkbenchError):
-                steps = self._config(name, self.folders()[name]).ensemble_scheduling.step
-                missing = [step.model_name for step in steps if step.model_name not in self._loaded]
+                steps = steps_of(self._config(name, self.folders()[name]))
+                missing = [step for step in steps if step not in self._loaded]
                 if missing:
                     self._waiting.setdefault(missing[0], []).append(name)
                 else:
@@ -143,7 +145,7 @@ class InProcess(Service):
                     raise error.about(f"step {step!r}") from error.__cause__
         available = self._loaded | fresh
         steps = {step: available[step].config.proto for step in model.steps}
-        for fault in addons.lint().ensemble_faults(config.proto, steps) if steps else ():
+        for fault in ensemble_faults(config.proto, steps) if steps else ():
             if fault.severity == "error":
                 raise ConfigError(f"{fault.problem} {fault.fix}")
 

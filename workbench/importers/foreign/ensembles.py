@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ..._helpers.files import lock
+from ...config.fields import PART_OF, owner
 from ...config.model_config import Config
 from ...errors import ConfigError, ExistsError, WorkbenchError
 from ...lint import folder_rules
 from .. import settings
 from ..adding import Addition, read_config
-from ..dependents import PART_OF, owner
 from ..parts import Part
 from .records import FILE, Record
 

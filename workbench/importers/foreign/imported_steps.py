@@ -8,10 +8,10 @@ from pathlib import Path
 
 from ..._helpers import files
 from ...config import layout
+from ...config.fields import owner
 from ...config.model_config import Config
 from ...errors import ConfigError, WorkbenchError
 from .. import versions
-from ..dependents import owner
 from .records import FILE
 
 

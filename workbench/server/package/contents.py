@@ -18,7 +18,6 @@ from ...errors import ConfigError, FileError
 from ...lint.linter import lint
 
 CONFIG = "config.pbtxt"
-PLACEHOLDER = ".gitkeep"  # an object store has no empty folders, and neither has git
 Content = Path | bytes
 
 
@@ -74,7 +73,7 @@ def _model(folder: Path) -> StoredModel:
     found: dict[str, Content] = dict(layout.files_in(folder))
     for version in layout.versions_in(folder):
         if not any(name.startswith(f"{version}/") for name in found):
-            found[f"{version}/{PLACEHOLDER}"] = b""
+            found[f"{version}/{layout.PLACEHOLDER}"] = b""
     return StoredModel(folder, proto, found, serving.served_versions(proto, folder))
 
 

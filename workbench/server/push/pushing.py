@@ -14,6 +14,7 @@ from pathlib import Path
 from ..._helpers import files
 from ..._helpers.display import Progress
 from ..._helpers.files import StrPath
+from ...config.fields import owner
 from ...config.handed_over import Push
 from ...errors import ExistsError, FileError
 from ..package import contents
@@ -21,8 +22,6 @@ from ..package.contents import CONFIG, StoredModel
 from . import stores
 from .planning import Plan, version_of
 from .stores import Report, Store
-
-_PART_OF = "part_of"  # the parameter in which a step of an imported model names its ensemble
 
 
 def push(repository: Path, url: StrPath, overwrite: bool, progress: bool | None, storage: Mapping[str, object]) -> Push:
@@ -68,16 +67,11 @@ def _plans(models: Sequence[StoredModel], store: Store) -> list[Plan]:
         own_steps = {
             step.model_name: by_name[step.model_name].served[-1] if step.model_version == -1 else step.model_version
             for step in by_name[name].proto.ensemble_scheduling.step
-            if _owner(by_name[step.model_name]) == name
+            if owner(by_name[step.model_name].proto) == name
         }
         plans[name] = Plan(by_name[name], store, own_steps, ensemble_of.get(name))
         ensemble_of |= dict.fromkeys(own_steps, plans[name])
     return list(reversed(plans.values()))
-
-
-def _owner(model: StoredModel) -> str:
-    parameters = model.proto.parameters
-    return parameters[_PART_OF].string_value if _PART_OF in parameters else ""
 
 
 def _check(plans: Sequence[Plan], store: Store, overwrite: bool) -> None:
